@@ -1,0 +1,90 @@
+"""Every call of the user's code goes through this module.
+
+It makes sure that the function's body has run, and that a process which the function forks never
+returns into the runner.
+"""
+
+import asyncio
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from queue_service.errors import UsageError
+
+#: How many forks lie between the first process and this one. It is cheaper to read than the pid.
+_fork_depth = 0
+
+
+def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function and return its result. If that is awaitable, run it on an event loop."""
+    depth = _fork_depth
+    try:
+        result = function(*args, **kwargs)
+    except BaseException as error:
+        if depth != _fork_depth:
+            _exit_fork(error)
+        raise
+    if depth != _fork_depth:
+        _exit_fork(None)
+    if result is None:
+        return None
+    if inspect.isawaitable(result):  # a plain wrapper around an async function
+        return asyncio.run(await_user(lambda: result))
+    return _refuse_generator(result)
+
+
+async def await_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function and await its result, and then any awaitable that it returns in turn."""
+    depth = _fork_depth
+    try:
+        result, awaited = function(*args, **kwargs), None
+        while result is not awaited and inspect.isawaitable(result):
+            awaited, result = result, await result
+    except BaseException as error:
+        if depth != _fork_depth:
+            _exit_fork(error)
+        raise
+    if depth != _fork_depth:
+        _exit_fork(None)
+    return _refuse_generator(result)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def _refuse_generator(result: Any) -> Any:
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise UsageError(
+            f"The function returned the generator {result.__qualname__}, whose body has not run."
+            " Remove its yield, or loop over it."
+        )
+    return result
+
+
+def _exit_fork(error: BaseException | None) -> NoReturn:
+    """End a process that the user's code forked, as Python would at the end of a script."""
+    code = 0
+    try:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            code = (error.code or 0) & 0xFF
+        elif error is not None:
+            code = 1
+            traceback.print_exception(error)
+        flush_output()
+    finally:
+        os._exit(code)
+
+
+def _count_fork() -> None:
+    global _fork_depth
+    _fork_depth += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
