@@ -21,8 +21,8 @@ from queue_service.batch.position import Walk
 from queue_service.batch.progress import RowError
 from queue_service.batch.sources import BadRow, Page, Source, SourceError, Surroundings
 from queue_service.queues.tracebacks import headline, storable
+from queue_service.runner.calls import call_user
 from queue_service.runner.outcomes import Requeue, SuspendQueue
-from queue_service.runner.worker import finish_awaitable
 
 if TYPE_CHECKING:
     from queue_service.batch.step import Step
@@ -113,8 +113,7 @@ class Chunk:
                     raise replay.error
                 if type(row) is BadRow:
                     raise SourceError(row.reason)
-                if hasattr(result := function(row), "__await__"):
-                    finish_awaitable(result)
+                call_user(function, row)
                 if savepoints.were_moved():
                     if not guarded:  # a rollback has taken other rows with it
                         raise self._replay(Replay(done + 1))

@@ -17,8 +17,8 @@ from queue_service.batch.results import BatchOutcome, Results
 from queue_service.batch.savepoints import Savepoints
 from queue_service.errors import UsageError
 from queue_service.queues.tracebacks import storable
+from queue_service.runner.calls import call_user
 from queue_service.runner.functions import Function
-from queue_service.runner.worker import finish_awaitable
 from queue_service.storage.batch_entries import ERRORS, RESULTS
 from queue_service.storage.lent import LentTransaction
 from queue_service.storage.transaction import Transaction
@@ -46,7 +46,7 @@ class Step:
 
     def call_back(self, callback: Function) -> None:
         arguments = {name: getattr(self.lent, name) for name in callback.wants}
-        finish_awaitable(callback.call(BatchOutcome(self.lent.database, self.course), **arguments))
+        call_user(callback.call, BatchOutcome(self.lent.database, self.course), **arguments)
         self.course.position.called_back = True
 
     def operate(self, operation: Operation) -> Replay | None:
@@ -55,8 +55,7 @@ class Step:
         assert course.call
         args, kwargs = operation.arguments_of(course.call)
         try:
-            said = operation.function(context, *args, **kwargs)
-            finish_awaitable(said)
+            said = call_user(operation.function, context, *args, **kwargs)
             if course.batch.update_name and isinstance(said, str):
                 context.message = said
         except ChunkEnded:

@@ -1,5 +1,6 @@
 """The steps that run under one claim. Each commits only if the lease is still ours."""
 
+from contextvars import copy_context
 from time import monotonic
 
 from queue_service.batch.catalog import Catalog, Operation
@@ -28,9 +29,10 @@ class Turn:
 
     def step(self, function: Operation | Function, catalog: Catalog) -> None:
         try:
-            if replay := self._try(function, catalog, None):
+            replay = None
+            # What one try sets in context variables must not reach the next.
+            while replay := copy_context().run(self._try, function, catalog, replay):
                 self._reload()
-                self._try(function, catalog, replay)
         except (Requeue, SuspendQueue, LeaseLost, KeyboardInterrupt):
             raise
         except BaseException as error:
