@@ -119,6 +119,8 @@ class Database:
 
     def prepare(self, patience: float = PATIENCE) -> None:
         """Make sure of the schema, once."""
+        if self.dialect.has_moved():
+            self.ready = False
         if not self.ready:
             if not self._run(schema.is_current, _Mode.READ, patience):
                 self.require_auto_migrate()
@@ -168,6 +170,11 @@ class Database:
                 return DatabaseUnavailable(
                     f"{self} cannot be written ({said}). Its disk may be full: make room."
                 )
+            case Trouble.READ_ONLY:
+                return DatabaseUnavailable(
+                    f"{self} is read-only ({said}). Wait for its failover to end, or name the"
+                    " primary in the URL."
+                )
             case Trouble.LOST if committing:
                 return CommitUnknown(
                     f"Lost {self} during a commit ({said}), which may have happened. Check before"
@@ -198,9 +205,9 @@ class Database:
 
     def _begin_lent(self, longest: float, expected: float) -> Link:
         link = self.connect(RUNNER_PATIENCE, to_lend=True)
-        self.dialect.make_way(expected)
         try:
-            self.dialect.take_turn(longest)
+            self.dialect.make_way(expected)
+            self.dialect.take_turn(link, longest)
         except BaseException:
             link.home.give_back(link)
             raise
@@ -208,24 +215,35 @@ class Database:
             self.dialect.begin_lent(link, longest)
         except BaseException as error:
             self.abandon(link, error)
-            self.dialect.end_turn()
             if isinstance(error, self._driver_error):
                 raise self.explain(error) from None
             raise
         link.patience = PATIENCE
         return link
 
-    def abandon(self, link: Link, error: BaseException | None) -> None:
+    def abandon(
+        self, link: Link, error: BaseException | None, *, has_turn: bool = True, lent: bool = False
+    ) -> None:
         """Roll back, and keep the link only if it is known to be sound."""
-        interrupted = error is not None and not isinstance(error, Exception)
-        if interrupted or (error and self.trouble(error) is Trouble.LOST):
-            return link.home.discard(link)
+        is_sound = False
         try:
-            if self.dialect.is_intact(link):
-                link.execute("ROLLBACK")
+            if error and self.trouble(error) in (Trouble.LOST, Trouble.READ_ONLY):
+                self.close()  # the idle links lead to the same server
+            elif error is None or isinstance(error, Exception):
+                if not lent and self.dialect.is_intact(link):
+                    link.execute("ROLLBACK")
+                is_sound = not lent or self.dialect.end_lent(link, commit=False)
         except self._driver_error:
-            return link.home.discard(link)
-        return link.home.give_back(link)
+            pass
+        finally:
+            self.release(link, has_turn=has_turn, reuse=is_sound)
+
+    def release(self, link: Link, *, has_turn: bool = True, reuse: bool = True) -> None:
+        if not reuse:
+            link.close()  # which rolls back, before the next writer gets its turn
+        if has_turn:
+            self.dialect.end_turn(link)
+        (link.home.give_back if reuse else link.home.discard)(link)
 
     def _run(self, work: Work[T], mode: _Mode, patience: float) -> T:
         return self._retry(lambda: self._try(work, mode, patience), patience)
@@ -252,8 +270,10 @@ class Database:
         has_turn = committing = False
         try:
             if mode is not _Mode.READ:
-                self.dialect.take_turn(patience)
+                self.dialect.take_turn(link, patience)
                 has_turn = True
+            if mode is _Mode.STATEMENT and not self.dialect.can_autocommit(link):
+                mode = _Mode.TRANSACTION
             if mode is _Mode.TRANSACTION:
                 self.dialect.begin(link)
             else:
@@ -262,18 +282,16 @@ class Database:
             result = work(OwnTransaction(self, link))
             if mode is _Mode.TRANSACTION:
                 committing = True
-                link.execute("COMMIT")
+                self.dialect.commit(link)
+            if committing:
+                self.dialect.after_commit(link)
         except BaseException as error:
-            self.abandon(link, error)
+            self.abandon(link, error, has_turn=has_turn)
             if isinstance(error, self._driver_error):
                 raise self.explain(error, committing=committing) from None
             raise
-        else:
-            link.home.give_back(link)
-            return result
-        finally:
-            if has_turn:
-                self.dialect.end_turn()
+        self.release(link, has_turn=has_turn)
+        return result
 
     def _bad_option(self, error: Exception) -> SetupError:
         return SetupError(

@@ -168,7 +168,7 @@ class LentTransaction:
     def cut(self) -> None:
         """From another thread, break the connection: the server rolls back and frees its locks."""
         if link := self._link:
-            link.cut()
+            self.database.dialect.cut(link)
 
     def link(self) -> Link:
         if not self.is_open:
@@ -215,12 +215,12 @@ class LentTransaction:
             return
         link = self.link()
         try:
-            link.execute("COMMIT")
-        except Exception as error:
+            is_clean = self.database.dialect.end_lent(link, commit=True)
+            self.database.dialect.after_commit(link)
+        except self.database.engine.dialect.loaded_dbapi.Error as error:
             raise self.database.explain(error, committing=True) from None
         self._link = None
-        link.home.give_back(link)
-        self.database.dialect.end_turn()
+        self.database.release(link, reuse=is_clean)
 
     def _run(self, work: Callable[[Transaction], T]) -> T:
         try:
@@ -231,6 +231,8 @@ class LentTransaction:
 
     def _begin(self) -> Link:
         try:
+            if self.database.dialect.has_moved():
+                self.database.ready = False
             return self.database.begin_lent(self._longest + ABANDONED_AFTER, self.expected_length)
         except DatabaseUnavailable as error:
             self.refusal = error
@@ -239,10 +241,7 @@ class LentTransaction:
     def _abandon(self, error: BaseException | None) -> None:
         if link := self._link:
             self._link = None
-            try:
-                self.database.abandon(link, error)
-            finally:
-                self.database.dialect.end_turn()
+            self.database.abandon(link, error, lent=True)
 
 
 class _StandIn:

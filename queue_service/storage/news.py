@@ -17,12 +17,15 @@ def listen(
         with suppress(Exception):  # the runner reports outages, and finds items without us
             link = database.connect(RUNNER_PATIENCE)
             try:
+                gives_news = False
                 for news in database.dialect.listen(link):
+                    gives_news = True
                     if stopped.is_set():
                         break
                     if news is not None:
                         on_news(news)
-                return
+                if not gives_news:
+                    return
             finally:
                 link.home.discard(link)
         stopped.wait(_RECONNECT_AFTER)

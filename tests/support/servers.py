@@ -20,6 +20,15 @@ from tests.support.waiting import wait_until
 
 #: Neither server runs as root.
 SERVER_USER = "nobody" if os.geteuid() == 0 else None
+DRIVERS = {
+    "postgresql": ("psycopg", "psycopg2", "pg8000"),
+    "mysql": ("pymysql", "mysqlconnector"),
+}
+
+
+def with_driver(url, driver):
+    url = make_url(url)
+    return url.set(drivername=f"{url.get_backend_name()}+{driver}").render_as_string(False)
 
 
 def free_port():
@@ -87,6 +96,18 @@ class Server:
         self.execute(f"CREATE DATABASE {name}")
         return self.url(name)
 
+    def end_sessions(self, url):
+        """End every connection to this database, as an operator or a failover would."""
+        for number in self.sessions(url):
+            with suppress(DBAPIError):
+                self.execute(self.end_session.format(number))
+        wait_until(lambda: not self.sessions(url))
+
+    def sessions(self, url):
+        """The ids of the connections to this database."""
+        rows = self.execute(self.list_sessions.format(make_url(url).database))
+        return sorted(number for (number,) in rows)
+
     def _answers(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()
         with suppress(DBAPIError):
@@ -99,6 +120,10 @@ class Server:
 
 class PostgreSQL(Server):
     name = "postgresql"
+    list_sessions = (
+        "SELECT pid FROM pg_stat_activity WHERE datname = '{}' AND backend_type = 'client backend'"
+    )
+    end_session = "SELECT pg_terminate_backend({})"
 
     @staticmethod
     def program():
@@ -124,6 +149,8 @@ class PostgreSQL(Server):
 
 class MySQL(Server):
     name = "mysql"
+    list_sessions = "SELECT id FROM information_schema.processlist WHERE db = '{}'"
+    end_session = "KILL {}"
 
     @staticmethod
     def program():
@@ -153,12 +180,10 @@ class MySQL(Server):
         return ["--no-defaults", f"--datadir={self.data}", f"--tmpdir={self.folder}"]
 
     def drop_database(self, url):
-        name = make_url(url).database
-        for number, _, _, database, *_ in self.execute("SHOW PROCESSLIST"):
-            if database == name:
-                with suppress(DBAPIError):
-                    self.execute(f"KILL {number}")
-        self.execute(f"DROP DATABASE {name}")
+        for number in self.sessions(url):
+            with suppress(DBAPIError):
+                self.execute(self.end_session.format(number))
+        self.execute(f"DROP DATABASE {make_url(url).database}")
 
 
 SERVERS = {kind.name: kind for kind in (PostgreSQL, MySQL)}

@@ -24,6 +24,7 @@ LOCK_TIMEOUT = 2
 class Trouble(Enum):
     CONTENDED = auto()  # a deadlock or a lock timeout: nothing was committed
     LOST = auto()
+    READ_ONLY = auto()  # as after a failover: nothing was written, and another server may do
     FULL = auto()
     OTHER = auto()
 
@@ -63,9 +64,27 @@ class Dialect(ABC):
     def fileno(self, raw: Any) -> int | None:
         """The connection's socket."""
 
+    def has_moved(self) -> bool:
+        """Whether the URL now names another database, whose schema must be checked again."""
+        return False
+
+    def before_connect(self) -> None:
+        return None
+
     @abstractmethod
     def prepare(self, link: Link) -> None:
         """Set up a new connection."""
+
+    def checkout(self, link: Link, idle_for: float) -> bool:
+        """Whether an idle connection may be used again. If not, it is closed."""
+        return link.is_alive(idle_for)
+
+    def checkin(self, link: Link) -> None:
+        """A connection that was in use is about to become idle, or to be closed."""
+        return
+
+    def close(self, link: Link) -> None:
+        link.raw.close()
 
     @abstractmethod
     def classify(self, error: Exception) -> Trouble: ...
@@ -79,11 +98,11 @@ class Dialect(ABC):
 
     # Transactions
 
-    def take_turn(self, patience: float) -> None:
+    def take_turn(self, link: Link, patience: float) -> None:
         """Wait for the right to write."""
         return
 
-    def end_turn(self) -> None:
+    def end_turn(self, link: Link) -> None:
         return None
 
     def make_way(self, expected: float = 0) -> None:
@@ -93,6 +112,17 @@ class Dialect(ABC):
     def just_stalled(self) -> bool:
         """Whether writers, and so lease renewals, were shut out until a moment ago."""
         return False
+
+    def can_autocommit(self, link: Link) -> bool:
+        """Whether a single write may go without BEGIN and COMMIT."""
+        return True
+
+    def commit(self, link: Link) -> None:
+        link.execute("COMMIT")
+
+    def after_commit(self, link: Link) -> None:
+        """Called after every write of ours, still within the turn. It may raise."""
+        return
 
     def stand_alone(self, link: Link) -> None:
         """Get ready for statements that commit by themselves."""
@@ -105,6 +135,25 @@ class Dialect(ABC):
     @abstractmethod
     def begin_lent(self, link: Link, longest: float) -> None:
         """Begin a transaction for the user's code, which may idle for `longest` seconds."""
+
+    def check_call(self, link: Link, method: str, sql: str) -> None:
+        """The borrower is about to call this method of the connection or of a cursor.
+
+        `sql` is its first argument, if that is text. Raising ends the transaction.
+        """
+        return
+
+    def end_lent(self, link: Link, *, commit: bool) -> bool:
+        """Commit or roll back. Return whether the connection is clean enough to lend again."""
+        if commit:
+            self.commit(link)
+        elif self.is_intact(link):
+            link.execute("ROLLBACK")
+        return True
+
+    def cut(self, link: Link) -> None:
+        """From another thread, stop the lent transaction's query."""
+        link.cut()
 
     def may_have_written(self, link: Link) -> bool:
         """False if the lent transaction is sure to have only read, so that it needs no commit."""

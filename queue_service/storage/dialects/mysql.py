@@ -22,8 +22,9 @@ from queue_service.storage.transaction import Result, Transaction
 _TROUBLES = {
     **dict.fromkeys((1020, 1205, 1213), Trouble.CONTENDED),
     **dict.fromkeys((3, 28, 1021, 1114), Trouble.FULL),
-    **dict.fromkeys((0, 2002, 2003, 2006, 2013, 2055), Trouble.LOST),  # as the client sees it
-    **dict.fromkeys((1040, 1053, 1290, 1317, 1927, 4031), Trouble.LOST),  # as the server says it
+    **dict.fromkeys((2002, 2003, 2006, 2013, 2055), Trouble.LOST),  # as the client sees it
+    **dict.fromkeys((1040, 1053, 1317, 1927, 4031), Trouble.LOST),  # as the server says it
+    **dict.fromkeys((1290, 1792, 1836), Trouble.READ_ONLY),
 }
 _SETTINGS = "SET autocommit = {}, wait_timeout = {}, innodb_lock_wait_timeout = {}"
 _OWN = _SETTINGS.format(1, ABANDONED_AFTER, LOCK_TIMEOUT)
@@ -49,7 +50,7 @@ class MySQL(Dialect):
         return {"connect_timeout": CONNECT_TIMEOUT, "charset": "utf8mb4", **greeting}
 
     def fileno(self, raw: Any) -> int | None:
-        holder = getattr(raw, "_sock", raw)
+        holder = getattr(raw, "_sock", None) or getattr(getattr(raw, "_socket", None), "sock", raw)
         return holder.fileno() if hasattr(holder, "fileno") else None
 
     def prepare(self, link: Link) -> None:
@@ -63,7 +64,9 @@ class MySQL(Dialect):
             link.execute("SET in_predicate_conversion_threshold = 0")
 
     def classify(self, error: Exception) -> Trouble:
-        code = error.args[0] if error.args and isinstance(error.args[0], int) else 0
+        code = _code(error)
+        if code <= 0 and type(error).__name__ in ("OperationalError", "InterfaceError"):
+            return Trouble.LOST
         return _TROUBLES.get(code, Trouble.OTHER)
 
     def stand_alone(self, link: Link) -> None:
@@ -105,6 +108,10 @@ class MySQL(Dialect):
         rows = "),(".join(map(",".join, zip(*cells, strict=True)))
         sql = f"INSERT INTO {table.name} ({', '.join([*shared, *columns])}) VALUES ({rows})"
         return tx.send(f"{sql} ON DUPLICATE KEY UPDATE used = VALUES(used)" if merge else sql)
+
+
+def _code(error: BaseException) -> int:
+    return error.args[0] if error.args and isinstance(error.args[0], int) else 0
 
 
 def _literal(value: int | str | bytes | None) -> str:

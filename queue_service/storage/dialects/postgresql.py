@@ -1,5 +1,6 @@
 """PostgreSQL, directly or through PgBouncer in transaction mode."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import monotonic
@@ -32,6 +33,7 @@ _BEGIN_OWN = "; SET LOCAL ".join(
         ),
     ]
 )
+_BAD_VALUE = re.compile("parameter|not mapped|not supported|cursor", re.IGNORECASE)
 _SCHEMA_LOCK = 0x71735F736368656D
 #: NOTIFY takes a cluster-wide lock at commit, so a process sends one at most this often.
 #: A daemon looks again several times after each, which finds the items in between.
@@ -77,7 +79,8 @@ class PostgreSQL(Dialect):
         return [] if cursor.rownumber is None else cursor.fetchall()
 
     def fileno(self, raw: Any) -> int | None:
-        return raw.fileno() if hasattr(raw, "fileno") else None
+        fileno: int = getattr(raw, "_usock", raw).fileno()  # pg8000 has no public way
+        return fileno
 
     def prepare(self, link: Link) -> None:
         if _is_psycopg(link.raw):
@@ -90,15 +93,18 @@ class PostgreSQL(Dialect):
                 link.execute("SET plan_cache_mode = force_custom_plan")
 
     def classify(self, error: Exception) -> Trouble:
-        state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        state = _state(error)
         if state in ("40001", "40P01", "55P03"):
             return Trouble.CONTENDED
         if state == "53100":
             return Trouble.FULL
-        if state is None:
+        if state == "25006":
+            return Trouble.READ_ONLY
+        if state is None:  # the driver's own, and it has the same classes for some bad values
             lost = type(error).__name__ in ("OperationalError", "InterfaceError")
+            lost = lost and not _BAD_VALUE.search(str(error))
         else:
-            lost = state.startswith(("08", "53", "57P", "25P03", "25006"))
+            lost = state.startswith(("08", "53", "57P", "25P03"))
         return Trouble.LOST if lost else Trouble.OTHER
 
     def begin(self, link: Link) -> None:
@@ -173,6 +179,12 @@ def _array(values: list[Any]) -> str:
         return "{" + msgspec.json.encode(values).decode()[1:-1] + "}"
     escaped = (value.replace("\\", "\\\\").replace('"', '\\"') for value in values)
     return '{"' + '","'.join(escaped) + '"}'
+
+
+def _state(error: BaseException) -> str | None:
+    if error.args and isinstance(error.args[0], dict):  # pg8000
+        return error.args[0].get("C")
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
 
 
 def _is_psycopg(raw: Any) -> bool:

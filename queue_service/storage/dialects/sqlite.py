@@ -72,6 +72,9 @@ class SQLite(Dialect):
         if not self._is_shared(link):
             self._use_wal(link)
 
+    def checkout(self, link: Link, idle_for: float) -> bool:
+        return True
+
     def _is_shared(self, link: Link) -> bool:
         self._shared = self._shared or link.execute(_OTHER_TABLES).fetchall()[0][0] > 0
         return self._shared
@@ -101,10 +104,10 @@ class SQLite(Dialect):
         self._turns.close()
         self._turns = Turns(self.path)
 
-    def take_turn(self, patience: float) -> None:
+    def take_turn(self, link: Link, patience: float) -> None:
         self._turns.take(patience)
 
-    def end_turn(self) -> None:
+    def end_turn(self, link: Link) -> None:
         self._turns.end()
 
     def make_way(self, expected: float = 0) -> None:
