@@ -2,13 +2,14 @@
 
 A savepoint costs several times a quick row. So where no errors are tolerated, rows run without.
 If one then fails, the step is rolled back and replayed with savepoints, to keep the rows before it.
+If the commit fails, one replay looks for the rows that caused it, and another leaves them out.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 from time import monotonic
@@ -19,10 +20,12 @@ import msgspec
 from queue_service.batch.faults import explain, is_passing
 from queue_service.batch.position import Walk
 from queue_service.batch.progress import RowError
+from queue_service.batch.search import find_bad_rows
 from queue_service.batch.sources import BadRow, Page, Source, SourceError, Surroundings
 from queue_service.queues.tracebacks import headline, storable
 from queue_service.runner.calls import call_user
-from queue_service.runner.outcomes import Requeue, SuspendQueue
+from queue_service.runner.outcomes import Fail, Requeue, SuspendQueue
+from queue_service.storage import deferred
 
 if TYPE_CHECKING:
     from queue_service.batch.step import Step
@@ -42,11 +45,14 @@ class ChunkEnded(BaseException):
 
 @dataclass
 class Replay:
-    """A chunk must run again with savepoints. The row that raised, if known, is not run twice."""
+    """A chunk must run again with savepoints. The rows that are known to fail are not run."""
 
     rows: int
-    label: Any = None
-    error: Exception | None = None
+    #: Their errors, by the repr of their labels.
+    errors: dict[str, Exception] = field(default_factory=dict)
+    #: The error of the commit, while the rows that caused it are still to be found.
+    refusal: Exception | None = None
+    searched: bool = False
 
 
 class Chunk:
@@ -56,6 +62,7 @@ class Chunk:
         self.errors: list[bytes] = []
         self.is_last = False
         self._read_at = self._locked_at = 0.0
+        self._rows_to_search = 0
         #: Why it ended early: one row too many failed, it has to be replayed, or it broke down.
         self.failure: str | None = None
         self.replay: Replay | None = None
@@ -81,7 +88,11 @@ class Chunk:
         began = monotonic()
         page = self._source.read(around, walk.cursor, limit)
         self._read_at = monotonic()
+        if step.replay and step.replay.refusal:
+            raise self._replay(self._search(page, function, step.replay.refusal))
         done = self._run_rows(page, function, inf if step.replay else target)
+        # Rows before one that failed may need those after it.
+        self._rows_to_search = walk.chunk if self.failure else done
         if done:
             walk.cursor = page.cursor_after(done)
             pace = max(self._time_spent() / done, (self._read_at - began) / len(page.rows))
@@ -91,6 +102,36 @@ class Chunk:
         walk.total = walk.current if self.is_last else max(walk.total, walk.current)
         if self.failure:
             raise ChunkEnded
+
+    def replay_after(self, refusal: Exception) -> Replay:
+        """What to do about a commit that the database refused. Raises it if no replay can help."""
+        if not (self._step.replay and self._step.replay.searched) and self._rows_to_search:
+            return Replay(self._rows_to_search, refusal=refusal)
+        raise Fail(self.failure) if self.failure else refusal
+
+    def _search(self, page: Page, function: Callable[[Any], object], refusal: Exception) -> Replay:
+        step, savepoints = self._step, self._savepoints
+        savepoints.flush()
+        check = deferred.checker(step.lent.connection)
+
+        def attempt(indexes: list[int]) -> Exception | None:
+            mark = step.mark()
+            try:
+                with savepoints.all_or_nothing():
+                    for index in indexes:
+                        _call(function, page.rows[index])
+                    savepoints.flush()
+                    check()
+            except Exception as error:
+                self._raise_unless_of_row(error)
+                step.go_back(mark)
+                return error
+            return None
+
+        if not (bad := find_bad_rows(len(page.rows), attempt)):
+            raise refusal
+        errors = {repr(page.label(index)): error for index, error in bad.items()}
+        return Replay(len(page.rows), errors, searched=True)
 
     def _time_spent(self) -> float:
         """Without any pause for the app's writers, and without reading that held no lock."""
@@ -109,11 +150,9 @@ class Chunk:
         for row in page.rows:
             mark = step.mark() if guarded else None
             try:
-                if replay and replay.error and page.label(done) == replay.label:
-                    raise replay.error
-                if type(row) is BadRow:
-                    raise SourceError(row.reason)
-                call_user(function, row)
+                if replay and (known := replay.errors.get(repr(page.label(done)))) is not None:
+                    raise known
+                _call(function, row)
                 if savepoints.were_moved():
                     if not guarded:  # a rollback has taken other rows with it
                         raise self._replay(Replay(done + 1))
@@ -126,7 +165,7 @@ class Chunk:
             except Exception as error:
                 self._raise_unless_of_row(error)
                 if mark is None:
-                    raise self._replay(Replay(done + 1, page.label(done), error)) from None
+                    raise self._replay(Replay(done + 1, {repr(page.label(done)): error})) from None
                 savepoints.undo()
                 if step.go_back(mark):
                     allowed = 0  # the function may hold parts of the sandbox as it was
@@ -139,6 +178,8 @@ class Chunk:
             savepoints.flush()
         except Exception as error:
             self._raise_unless_of_row(error)
+            if replay:
+                raise
             raise self._replay(Replay(done)) from None
         return done
 
@@ -162,3 +203,9 @@ class Chunk:
         excess = f", which is more than max_errors={self._max_errors} allows" * bool(walk.errors)
         self.failure = storable(f"{text}\nStopped at row {label!r}{excess}.")
         return False
+
+
+def _call(function: Callable[[Any], object], row: Any) -> None:
+    if type(row) is BadRow:
+        raise SourceError(row.reason)
+    call_user(function, row)

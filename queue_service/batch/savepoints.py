@@ -6,6 +6,8 @@ anything, or takes a lock, while the transaction is unused.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from queue_service.storage.lent import LentTransaction
@@ -56,6 +58,20 @@ class Savepoints:
                 session.expire_on_commit = expire
         self._lent.connection.commit()
         self.watch()
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """An error undoes all that was written within, even what the user has committed."""
+        send = self._lent.connection.exec_driver_sql
+        self.keep()
+        send("SAVEPOINT qs_rows")
+        send("SAVEPOINT qs_worker")  # the user's commit releases this one, and not the one above
+        try:
+            yield
+        except Exception:
+            self.undo()
+            send("ROLLBACK TO SAVEPOINT qs_rows")
+            raise
 
     def undo(self) -> None:
         if self._session:

@@ -9,7 +9,7 @@ from queue_service.batch.course import Course
 from queue_service.batch.faults import explain, is_passing
 from queue_service.batch.progress import Progress
 from queue_service.batch.step import Step
-from queue_service.errors import LeaseLost
+from queue_service.errors import DatabaseError, LeaseLost
 from queue_service.queues.tracebacks import headline
 from queue_service.runner.claim import Claim
 from queue_service.runner.functions import Function
@@ -73,14 +73,23 @@ class Turn:
             elif replay := step.operate(function):
                 return replay
 
+            stored = False
+
             def store(tx: Transaction) -> None:
+                nonlocal stored
                 self._fence(tx)
                 now = monotonic()
                 self.course.position.elapsed += now - self._counted_until
                 self._counted_until = now
                 step.store(tx)
+                stored = True
 
-            lent.commit(store)
+            try:
+                lent.commit(store)
+            except DatabaseError as error:
+                if lent.ended or not (stored and step.chunk) or is_passing(self._database, error):
+                    raise
+                return step.chunk.replay_after(error)  # as for a deferred constraint
         self.advanced = True
         return None
 
