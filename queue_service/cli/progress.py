@@ -9,6 +9,7 @@ from time import monotonic
 from queue_service.batch.progress import Progress
 from queue_service.batch.worker import Watcher
 from queue_service.cli.output import plain, say
+from queue_service.runner.signals import handling, stop_signals
 from queue_service.times import spoken
 
 #: The exit code after Ctrl-C, as shells have it.
@@ -21,12 +22,9 @@ _INTERVAL = 2.0
 @contextmanager
 def watching(*, every_message: bool = False) -> Iterator[Watcher]:
     """Yield a function that shows progress. Meanwhile SIGTERM interrupts as Ctrl-C does."""
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with (_bar if sys.stdout.isatty() else _lines)(every_message) as watch:
-            yield watch
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
+    show = _bar if sys.stdout.isatty() else _lines
+    with handling(stop_signals(), signal.default_int_handler), show(every_message) as watch:
+        yield watch
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import click
 from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, SETTINGS, duration, options, size, with_app
 from queue_service.cli.output import complain, log_to_stderr, plain, say
+from queue_service.errors import SetupError
 from queue_service.runner.post import Post
 from queue_service.runner.report import Report
 from queue_service.runner.shift import DEFAULT_TASKS, Shift
@@ -94,7 +95,15 @@ class _Role:
     plan: Plan
 
     def load(self) -> list[Worker]:
-        return self.plan.workers(self.locator.service(needs_app=True))
+        service = self.locator.service(needs_app=True)
+        workers = self.plan.workers(service)
+        has_hooks = self.plan.kind != "queue-cron" and service.crontab.hooks
+        if not (service.registry.workers or service.batch_manager.workers() or has_hooks):
+            raise SetupError(
+                f"{self.locator.app} registers no workers, so there is nothing to run. Import the"
+                " modules that have them there, or name another module with --app."
+            )
+        return workers
 
     def run(self, shift: Shift) -> None:
         try:

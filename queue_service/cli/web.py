@@ -11,6 +11,7 @@ from queue_service.cli.common import with_app
 from queue_service.cli.output import complain, log_to_stderr, say
 from queue_service.cli.status import health_options
 from queue_service.errors import UsageError
+from queue_service.runner.signals import handling
 
 
 @click.command()
@@ -58,8 +59,7 @@ def web(
     )
     log_to_stderr(logging.WARNING)
     server = Server(app, host, port)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with handling([signal.SIGTERM], signal.default_int_handler), suppress(KeyboardInterrupt):
         say(f"The dashboard is at {server.url}{'' if token else f'?token={secret}'}")
         if not server.is_private:
             complain("Note: other hosts can reach it over plain HTTP. Put it behind HTTPS.")

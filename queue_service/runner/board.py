@@ -6,12 +6,25 @@ Its supervisor can read this when the runner is dead, or stuck in C code that ho
 import hashlib
 import mmap
 import struct
+from enum import IntEnum
 from typing import NamedTuple
 
 #: The first words of a beacon. All but the token change while it is up.
-ITEM_ID, STARTED, RENEW_BY, _TOKEN = range(4)
-_WORDS = 8
-_BEACON = struct.Struct("qddqqqdd")
+ITEM_ID, STARTED, RENEW_BY, CAUSE, _TOKEN = range(5)
+_WORDS = 9
+_BEACON = struct.Struct("qddqqqqdd")
+#: The words of the header.
+_CLOSED, _SIGNALLED, _RENEWER = range(3)
+
+
+class Cause(IntEnum):
+    """Why a running item will get no outcome from its worker."""
+
+    TIMED_OUT = 1
+    BLOCKED = 2  # it timed out, and kept everything else in its process from running
+    SUSPECT = 3  # it, or another item, kept the process from running
+    CRASHED = 4
+    BYSTANDER = 5  # we killed the process for a reason that is not this item's
 
 
 class Beacon(NamedTuple):
@@ -20,6 +33,7 @@ class Beacon(NamedTuple):
     item_id: int  # of the running item, or 0
     started: float
     renew_by: float
+    cause: int  # set once the runner has given up on the item
     token: int
     queue: int  # see `fingerprint`
     alone: int
@@ -42,10 +56,31 @@ class Board:
 
     @property
     def stopping(self) -> bool:
-        return bool(self.integers[0])
+        """Whether this process is to start no more items."""
+        return bool(self.integers[_CLOSED])
+
+    @property
+    def signalled(self) -> bool:
+        """Whether that is because the whole run was told to stop."""
+        return bool(self.integers[_SIGNALLED])
+
+    @property
+    def renewer(self) -> int:
+        """The id of the process that renews leases when the runner cannot, or 0."""
+        return self.integers[_RENEWER]
+
+    @property
+    def room(self) -> int:
+        return len(self._free)
+
+    def retire(self) -> None:
+        self.integers[_CLOSED] = 1
 
     def stop(self) -> None:
-        self.integers[0] = 1
+        self.integers[_SIGNALLED] = self.integers[_CLOSED] = 1
+
+    def set_renewer(self, pid: int) -> None:
+        self.integers[_RENEWER] = pid
 
     def put_up(self, beacon: Beacon) -> int:
         """Return the index of the beacon's first word."""

@@ -19,6 +19,10 @@ from queue_service.errors import UsageError
 _fork_depth = 0
 
 
+class BodyNotRun(UsageError):
+    """The user's function returned its work undone, and we cannot do it in its place."""
+
+
 def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the function and return its result. If that is awaitable, run it on an event loop."""
     depth = _fork_depth
@@ -33,6 +37,7 @@ def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     if result is None:
         return None
     if inspect.isawaitable(result):  # a plain wrapper around an async function
+        _refuse_in_event_loop(result)
         return asyncio.run(await_user(lambda: result))
     return _refuse_generator(result)
 
@@ -59,9 +64,22 @@ def flush_output() -> None:
             stream.flush()
 
 
+def _refuse_in_event_loop(result: Any) -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    if inspect.iscoroutine(result):
+        result.close()
+    raise BodyNotRun(
+        "The function is async, and cannot be run while this thread's event loop waits for it."
+        " Make it, or the function that calls it, a plain def."
+    )
+
+
 def _refuse_generator(result: Any) -> Any:
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
-        raise UsageError(
+        raise BodyNotRun(
             f"The function returned the generator {result.__qualname__}, whose body has not run."
             " Remove its yield, or loop over it."
         )

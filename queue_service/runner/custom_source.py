@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from queue_service.queues.item import Item
@@ -81,5 +81,9 @@ class CustomSource:
         if not self._queue.stats().paused:
             self._queue.pause(delay)
 
-    def _let_go(self, ids: list[int]) -> list[Item[Any]]:
-        return [self._held.pop(number) for number in ids if number in self._held]
+    def _let_go(self, ids: list[int]) -> Iterator[Item[Any]]:
+        """An item is forgotten only after its change, so that a failed change is tried again."""
+        for number in ids:
+            if number in self._held:
+                yield self._held[number]
+                del self._held[number]

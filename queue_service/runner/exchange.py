@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from queue_service.runner import recovery
-from queue_service.runner.claim import Claim, Settlement
+from queue_service.runner.claim import Claim, Settlement, running_here
 from queue_service.runner.lane import Lane
 from queue_service.runner.recording import Recording
 from queue_service.runner.rota import Rota
@@ -25,6 +25,8 @@ class Exchange:
     casualties: Mapping[Lane, Sequence[Casualty]]
     limits: Mapping[Lane, int]
     crowded: bool
+    #: The lane whose statements are being run, so that a refused one is laid at its door.
+    lane: Lane | None = None
 
     def __call__(self, tx: Any) -> None:
         # Only now, after any wait for the lock, do we ask which leases are due for renewal.
@@ -41,14 +43,23 @@ class Exchange:
             by_lane[lane] += recovery.settle(tx, lane.worker, casualties)
         # In one order everywhere, so that runners cannot deadlock over the rows of two queues.
         for lane in sorted({*by_lane, *self.limits}, key=lambda lane: lane.name):
+            self.lane = lane
             if lane in by_lane:
                 self.recording.record(lane, by_lane[lane])
             if lane in self.limits and not any(haul.alone for haul in self.hauls.values()):
                 self._claim(tx, lane)
+        self.lane = None
 
     def _claim(self, tx: Any, lane: Lane) -> None:
         crowded = self.crowded or any(haul.rows for haul in self.hauls.values())
-        request = Request(self.limits[lane], crowded, self.rota.is_impatient(self.asked_at))
+        here = running_here(lane)
+        request = Request(
+            self.limits[lane],
+            crowded,
+            self.rota.is_impatient(self.asked_at),
+            frozenset(claim.item_id for claim in here),
+            sum(claim.is_unleased for claim in here),
+        )
         haul = self.hauls[lane] = lane.source.claim(tx, request)
         if haul.rows and not lane.worker.is_hook and self.rota.latest is not lane:
             moment = self.rota.serve(lane, haul.since)

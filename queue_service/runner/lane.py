@@ -44,6 +44,8 @@ class Lane:
         custom = claims_by_itself(worker.queue)
         self.source = CustomSource(worker) if custom else TableSource(worker)
         self.database = None if custom else worker.queue.database
+        #: Lanes with one home are claimed and recorded together.
+        self.home: object = self.database or worker.queue
         self.pool = Pool.TASKS if worker.function.is_async else Pool.THREADS
         if worker.is_hook:
             self.pool = Pool.HOOKS

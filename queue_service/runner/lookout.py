@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
+from queue_service.runner.lane import Lane
 from queue_service.runner.outage import Outage
 from queue_service.runner.rota import Rota
 from queue_service.storage import news, queues
@@ -20,17 +21,17 @@ _BUSY_INTERVAL, _BUSY_INTERVAL_PER_QUEUE = 0.02, 0.0001
 class Lookout:
     """Watches the lanes of one database, or those that do their own claiming."""
 
-    def __init__(self, database: Database | None, rota: Rota, outage: Outage) -> None:
+    def __init__(self, lanes: list[Lane], rota: Rota, outage: Outage) -> None:
         self._rota = rota
         self._outage = outage
-        self._database = database
-        self._lanes = [lane for lane in rota.lanes if lane.database is database]
+        self._database = database = lanes[0].database
+        self._lanes = lanes
         # Hooks need no hints and little polling: the scheduler that fires a tick says so itself.
         self._is_urgent = not all(lane.worker.is_hook for lane in self._lanes)
         self._longest = database.dialect.poll_interval if database and self._is_urgent else 0.5
         self._interval = _SHORTEST_INTERVAL
         self._busy_interval = _BUSY_INTERVAL + _BUSY_INTERVAL_PER_QUEUE * len(self._lanes)
-        self._enrolled = False
+        self._enrol_at = 0.0
         self.due_at = 0.0
         #: Something has happened since the last look, so the run must not end without another.
         self.stale = True
@@ -83,11 +84,11 @@ class Lookout:
 
     def _survey(self, database: Database, names: list[str]) -> list[queues.Prospect]:
         try:
-            if not self._enrolled:
+            if monotonic() >= self._enrol_at:
                 self._enrol(database)
             found = database.read(lambda tx: queues.survey(tx, names), patience=RUNNER_PATIENCE)
         except BaseException:
-            self._enrolled = False
+            self._enrol_at = 0
             self.stir()
             raise
         self._outage.end(writing=False)
@@ -100,4 +101,4 @@ class Lookout:
         if new := set(names).difference(served):
             database.write(lambda tx: queues.create(tx, new), patience=RUNNER_PATIENCE)
         self._rota.recall(served)
-        self._enrolled = True
+        self._enrol_at = monotonic() + 2  # a restored database may lack the rows

@@ -3,6 +3,7 @@
 It has a thread of its own and does all the talking to databases. Slots only call workers.
 """
 
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +12,8 @@ from math import ceil, inf
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from queue_service.errors import DatabaseBusy, DatabaseError
+from queue_service.errors import DatabaseBusy, DatabaseError, DatabaseUnavailable, SetupError
+from queue_service.queues.tracebacks import describe, headline
 from queue_service.runner import recovery
 from queue_service.runner.claim import Claim
 from queue_service.runner.exchange import Exchange
@@ -23,17 +25,21 @@ from queue_service.runner.rota import Rota, Share
 from queue_service.runner.shift import HOOK_SLOTS, Casualty, Milestone, Shift
 from queue_service.runner.slots import Slots
 from queue_service.runner.source import Haul
+from queue_service.runner.watchdog import Watchdog
 from queue_service.runner.worker import Worker
 from queue_service.storage.database import RUNNER_PATIENCE, Database
+
+log = logging.getLogger("queue_service")
 
 #: The order to stop is a flag in shared memory, so the loop never sleeps for longer than this.
 _LONGEST_SLEEP = 0.2
 
 
-@dataclass
+@dataclass(eq=False)
 class _Desk:
-    """What the loop keeps for each database."""
+    """Lanes that share their transactions, and so their outages."""
 
+    lanes: set[Lane]
     database: Database | None
     lookout: Lookout
     outage: Outage
@@ -49,28 +55,37 @@ class Runner:
         self._slots = Slots(shift.threads + HOOK_SLOTS, self.wake)
         self._claims: list[Claim] = []
         self._error: BaseException | None = None
-        databases = dict.fromkeys(lane.database for lane in self._rota.lanes)
-        self._desks = [self._desk(database) for database in databases]
+        homes = dict.fromkeys(lane.home for lane in self._rota.lanes)
+        self._desks = [self._desk(home) for home in homes]
 
     def run(self) -> Report:
         """Run workers on the calling thread, and on others if the shift has more slots."""
         thread = threading.Thread(target=self._main, name="queue-service-loop", daemon=True)
+        watchdog = Watchdog(lambda: self._claims, self._slots, self._on_watch)
+        self._shift.check_health()
         thread.start()
         try:
-            self._slots.serve()
+            with watchdog.running():
+                self._slots.serve()
         except BaseException:
+            self._board.stop()
             self._slots.drop_caller()
-            self.stop()
+            self.wake()
             raise
         finally:
             thread.join()
+            self._shift.health.close()
+        if problem := self._shift.health.problem:
+            if not self._shift.supervised:
+                raise SetupError(f"This process {problem}. Find the leak, and restart it.")
+            log.warning("A runner process %s, and is being replaced.", problem)
         if self._error:
             raise self._error
         return self._shift.report
 
     def stop(self) -> None:
         """Let running items finish, and give back the rest. Safe in a signal handler."""
-        self._board.stop()
+        self._board.retire()
         self.wake()
 
     def wake(self) -> None:
@@ -81,8 +96,14 @@ class Runner:
         self._stir(busy=False)
         self.wake()
 
-    def _desk(self, database: Database | None) -> _Desk:
-        lanes = [lane for lane in self._rota.lanes if lane.database is database]
+    def _on_watch(self) -> None:
+        self._shift.check_health()
+        if any(claim.tend_at == 0 for claim in self._claims):
+            self.wake()
+
+    def _desk(self, home: object) -> _Desk:
+        lanes = [lane for lane in self._rota.lanes if lane.home is home]
+        database = lanes[0].database
         casualties = {}
         for lane in lanes:
             if own := [c for c in self._shift.casualties if c.beacon.queue == lane.fingerprint]:
@@ -90,7 +111,7 @@ class Runner:
                 if database:
                     casualties[lane] = own
         outage = Outage()
-        return _Desk(database, Lookout(database, self._rota, outage), outage, casualties)
+        return _Desk(set(lanes), database, Lookout(lanes, self._rota, outage), outage, casualties)
 
     def _main(self) -> None:
         try:
@@ -118,7 +139,7 @@ class Runner:
         fresh: list[Claim] = []
         asked = False
         for desk in self._reachable():
-            shares = {lane: plan[lane] for lane in plan if lane.database is desk.database}
+            shares = {lane: plan[lane] for lane in plan if lane in desk.lanes}
             with self._surviving(desk, writing=True):
                 fresh += self._exchange(desk, shares)
                 asked = asked or bool(shares)
@@ -143,7 +164,7 @@ class Runner:
                 claim.lane.finished(claim, now)
 
     def _exchange(self, desk: _Desk, shares: dict[Lane, Share]) -> list[Claim]:
-        claims = [claim for claim in self._claims if claim.lane.database is desk.database]
+        claims = [claim for claim in self._claims if claim.lane in desk.lanes]
         now = monotonic()
         due = any(claim.is_due(now) for claim in claims)
         # The lock that we waited for may be one queue's. It must not hold up results and renewals.
@@ -155,7 +176,11 @@ class Runner:
         crowded = bool(self._running())
         exchange = Exchange(self._rota, claims, desk.casualties, limits, crowded)
         if desk.database is None:
-            exchange(None)
+            try:
+                exchange(None)
+            except Exception as error:
+                name, cause = next(iter(desk.lanes)).name, headline(describe(error))
+                raise DatabaseUnavailable(f"The backend of {name!r} failed: {cause}") from error
         else:
             desk.database.dialect.make_way()
             try:
@@ -163,6 +188,12 @@ class Runner:
             except DatabaseBusy:
                 self._rota.send_back(shares)
                 raise
+            except DatabaseError as error:
+                if type(error) is not DatabaseError or not exchange.lane or len(desk.lanes) == 1:
+                    raise
+                self._set_apart(desk, exchange.lane)
+                self.wake()
+                return []
         desk.outage.end(writing=True)
         self._settle(desk, exchange)
         fresh = [
@@ -178,6 +209,12 @@ class Runner:
             if not any(other.casualties for other in self._desks):
                 self._shift.tell(Milestone.RECOVERED)
         return fresh
+
+    def _set_apart(self, desk: _Desk, lane: Lane) -> None:
+        """The database refused a statement for this lane, which must not undo the others' work."""
+        desk.lanes.remove(lane)
+        casualties = {lane: desk.casualties.pop(lane)} if lane in desk.casualties else {}
+        self._desks.append(_Desk({lane}, desk.database, desk.lookout, Outage(), casualties))
 
     def _settle(self, desk: _Desk, exchange: Exchange) -> None:
         progress = exchange.recording.report
@@ -218,16 +255,24 @@ class Runner:
             yield
         except DatabaseError as error:
             desk.outage.extend(error, began, writing=writing)
-            running = [claim for claim in self._running() if claim.lane.database is desk.database]
+            running = [claim for claim in self._running() if claim.lane in desk.lanes]
+            for lane in desk.lanes:  # so that they do not take the other lanes' slots
+                lane.resting_until = max(lane.resting_until, desk.outage.retry_at)
+            self._rota.send_back(desk.lanes)
             ending = not self._shift.forever or self._board.stopping
-            hopeless = ending and desk.outage.is_hopeless(holding=bool(self._claims))
+            holding = any(claim.lane in desk.lanes for claim in self._claims)
+            hopeless = ending and desk.outage.is_hopeless(holding=holding)
             for claim in running:
                 if not isinstance(error, DatabaseBusy) and (
                     hopeless or monotonic() > claim.lapses_at
                 ):
                     claim.cut()
             if hopeless and not running:
-                raise
+                self._error = self._error or error
+                self._desks.remove(desk)
+                self._claims = [claim for claim in self._claims if claim.lane not in desk.lanes]
+                for lane in desk.lanes:
+                    lane.spent = inf
 
     def _is_over(self) -> bool:
         if self._claims or any(desk.casualties for desk in self._desks):
@@ -245,7 +290,7 @@ class Runner:
         now = monotonic()
         moments = [moment for moment in self._rota.moments() if moment > now]
         for desk in self._desks:
-            claims = (claim for claim in self._claims if claim.lane.database is desk.database)
+            claims = (claim for claim in self._claims if claim.lane in desk.lanes)
             due = min((0 if c.closed else c.tend_at for c in claims), default=inf)
             moments.append(max(desk.outage.retry_at, min(due, desk.lookout.due_at)))
         with suppress(Empty):

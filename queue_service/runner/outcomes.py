@@ -10,6 +10,8 @@ from queue_service.times import Duration, seconds
 class Requeue(QueueServiceError):
     """Raise it to send the item to the back of its queue. It uses no attempt."""
 
+    delay = 0.0
+
     def __init__(self, delay: Duration = 0) -> None:
         self.delay = seconds(delay, "Requeue's delay")
         super().__init__(self.delay)
@@ -17,6 +19,8 @@ class Requeue(QueueServiceError):
 
 class SuspendQueue(QueueServiceError):
     """Raise it to rest the whole queue: for this run, or for `delay` on every runner."""
+
+    delay: float | None = None
 
     def __init__(self, delay: Duration | None = None) -> None:
         self.delay = None if delay is None else seconds(delay, "SuspendQueue's delay")

@@ -1,43 +1,22 @@
 """One place under the supervisor, filled by one child process after another."""
 
-import gc
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
-from enum import Enum, auto
 from math import inf
-from time import monotonic, sleep
-from typing import Any, Protocol
 
 from queue_service.errors import DatabaseError, QueueServiceError, SetupError
-from queue_service.runner import recovery
-from queue_service.runner.board import Beacon
-from queue_service.runner.processes import Process, Send, is_frozen
+from queue_service.runner.child import Child, Role
 from queue_service.runner.report import Report
-from queue_service.runner.shift import Casualty, Cause, Milestone, Shift
-from queue_service.runner.worker import Worker
+from queue_service.runner.shift import Casualty, Shift
 
 log = logging.getLogger("queue_service")
 
-#: Seconds for a child that has said its last word to run the app's exit handlers.
-_EXIT_TIME = 5.0
 #: Deaths in a row with no item running and nothing done, after which a run with an end gives up.
 _FRUITLESS_DEATHS = 5
-
-
-class Role(Protocol):
-    """Called only in children. The supervisor never imports the app, so a child inherits none of
-    its connections or threads, and a replacement starts as clean as the first."""
-
-    def load(self) -> Sequence[Worker]: ...
-
-    def run(self, shift: Shift) -> None: ...
-
-
-class _Word(Enum):
-    LOADED = auto()
-    DONE = auto()
+_LONGEST_PAUSE = 10.0
+#: A child with a timed-out item lives until its other items end. This many can be waiting so.
+_MOST_CHILDREN = 4
 
 
 class Post:
@@ -45,140 +24,95 @@ class Post:
         self._role = role
         self._max_memory = max_memory
         self.shift = replace(shift, supervised=True, report=Report())
-        self.process: Process | None = None
-        self._stand_in: Process | None = None
+        self.children: list[Child] = []
         self.start_at = inf
-        self.over = False
-        self.queues_open = False
+        self.queues_open = self.has_loaded = False
         self.error: QueueServiceError | None = None
-        self._stopping = self._ever_loaded = False
+        self._casualties: list[Casualty] = []
+        self._stopping = self._finished = False
         self._fruitless = 0
-        self._stand_in_at = 0.0
-        self._forget_child()
+
+    @property
+    def over(self) -> bool:
+        idle = (self._finished or self._stopping) and not self._casualties
+        return not self.children and (idle or bool(self.error))
 
     def stop(self) -> None:
         self._stopping = True
-        self.shift.board.stop()
-        if self.process is None and not self.shift.casualties:
-            self.over = True
+        for child in self.children:
+            child.board.stop()
 
     def cut_short(self) -> None:
         """The grace period is over. A successor puts the running items back."""
-        if self.process and not (self._born_stopping or self._done_at < inf):
-            self.process.kill()
-            self._killed = True
+        for child in self.children:
+            if not (child.only_recovers or child.is_clean):
+                child.kill()
 
-    def tend(self, now: float) -> None:
-        if self.process is None:
-            if now >= self.start_at and not self.over:
-                self._start()
-            return
-        self._watch(self.process, now)
-        ended = self.process.has_ended()
-        for message in self.process.messages():
-            self._hear(message)
-        if ended:
-            self._bury(self.process, monotonic())
+    def tend(self, now: float, endings: Mapping[int, str], *, app_has_loaded: bool) -> None:
+        for child in self.children.copy():
+            child.listen()
+            self.queues_open = self.queues_open or child.queues_open
+            self.has_loaded = self.has_loaded or child.loaded
+            if child.board.renewer in endings:
+                child.board.set_renewer(0)
+                child.board.retire()
+            if ending := endings.get(child.process.pid):
+                self._bury(child, ending, now, app_has_loaded)
+            else:
+                child.watch(now, self._max_memory)
+        if now >= self.start_at and not self.error:
+            self._fill(now)
 
     def close(self) -> None:
-        for process in (self.process, self._stand_in):
-            if process:
-                process.close()
-        self.process = self._stand_in = None
+        while self.children:
+            child = self.children.pop()
+            child.kill()
+            child.close()
 
-    def _forget_child(self) -> None:
-        self._loaded = self._killed = self._fruitful = False
-        self._born_stopping: bool = self._stopping
-        self._overdue: set[int] = set()
-        self._done_at: float = inf
-
-    def _start(self) -> None:
-        self._forget_child()
-        if self._stopping:
-            self.shift.board.stop()
-        self.process = Process(self._work, self.shift.board.stop)
-
-    def _work(self, send: Send) -> None:
-        try:
-            gc.disable()  # importing makes little garbage, and sweeping for it takes long
-            self._role.load()
-            gc.freeze()
-            gc.enable()
-            send(_Word.LOADED)
-            self.shift.tell = send
-            self._role.run(self.shift)
-        except QueueServiceError as error:
-            send(error)
-        send(_Word.DONE)
-
-    def _hear(self, message: Any) -> None:
-        match message:
-            case Report():
-                self.shift.report.add(message)
-                self._fruitful = True
-            case QueueServiceError():
-                self.error = message
-            case Milestone.RECOVERED:
-                self.shift.casualties = []
-            case Milestone.QUEUES_OPEN:
-                self.queues_open = True
-            case _Word.LOADED:
-                self._loaded = self._ever_loaded = True
-            case _Word.DONE:
-                self._done_at = monotonic()
-
-    def _watch(self, process: Process, now: float) -> None:
-        beacons = self.shift.board.beacons()
-        if overdue := {b.item_id for b in beacons if b.item_id and now > b.started + b.timeout}:
-            self._overdue, self._killed = overdue, True
-            process.kill()
-        elif now > self._done_at + _EXIT_TIME:
-            process.kill()
-        elif self._max_memory and self._fruitful and process.memory() > self._max_memory:
-            self.shift.board.stop()
-        if self._stand_in and self._stand_in.has_ended():
-            self._stand_in.close()
-            self._stand_in, self._stand_in_at = None, now + 0.1
-        late = any(beacon.item_id and now > beacon.renew_by for beacon in beacons)
-        if late and not self._stand_in and now > self._stand_in_at and not process.is_frozen():
-            self._stand_in = Process(lambda _: self._renew_for(process.pid), lambda: None)
-
-    def _renew_for(self, pid: int) -> None:
-        """C code that holds the GIL stops the child's renewals too, though its item is alive."""
-        with suppress(DatabaseError, SetupError):
-            workers = self._role.load()
-            while not is_frozen(pid) and (
-                pause := recovery.renew_overdue(workers, self.shift.board)
-            ):
-                sleep(pause)
-
-    def _bury(self, process: Process, now: float) -> None:
-        ending, clean = process.ending or "", self._done_at < inf
-        board = self.shift.board
-        beacons = [] if clean else board.beacons()
-        self.close()
-        if not (clean or self._killed):
-            log.warning("A runner process %s.", ending)
-            self._count_death(ending, beacons)
-        casualties = [self._casualty(beacon, ending, now) for beacon in beacons]
-        self.shift = replace(
-            self.shift, relief=self._ever_loaded, casualties=self.shift.casualties + casualties
+    def _fill(self, now: float) -> None:
+        wanted = not (self._stopping or self._finished) and len(self.children) < _MOST_CHILDREN
+        wanted = wanted and not any(child.takes_items(now) for child in self.children)
+        if not (wanted or self._casualties):
+            return
+        limit = self.shift.items_limit
+        if limit is not None:
+            limit = max(0, limit - sum(len(child.board.beacons()) for child in self.children))
+        shift = replace(
+            self.shift, items_limit=limit, relief=self.has_loaded, casualties=self._casualties
         )
-        unfinished = not clean or board.stopping  # a child that stopped for its memory, too
-        more = unfinished and not self._stopping and now < self.shift.deadline
-        self.over = bool(self.error) or not (more or self.shift.casualties)
-        self.start_at = now + min(0.1 * self._fruitless, 2)
+        self.children.append(Child(self._role, shift, only_recovers=not wanted))
+        self._casualties = []
 
-    def _count_death(self, ending: str, beacons: list[Beacon]) -> None:
-        explained = self._fruitful or any(beacon.item_id for beacon in beacons)
-        self._fruitless = 0 if explained else self._fruitless + 1
-        if not self._loaded and not ending.endswith("SIGKILL"):
-            self.error = SetupError(f"The process {ending} while it imported the app.")
-        elif self._fruitless >= _FRUITLESS_DEATHS and (self._stopping or not self.shift.forever):
-            self.error = SetupError(f"The runner process keeps ending between items: it {ending}.")
+    def _bury(self, child: Child, ending: str, now: float, app_has_loaded: bool) -> None:
+        self.children.remove(child)
+        child.close()
+        casualties = child.casualties(ending, now)
+        self._casualties += casualties
+        error = child.error
+        if not (child.is_clean or child.killed):
+            log.warning("A runner process %s.", ending)
+            if not child.loaded and not ending.endswith("SIGKILL"):
+                error = SetupError(f"The process {ending} while it imported the app.")
+        explained = child.fruitful or any(beacon.item_id for beacon in child.board.beacons())
+        self._fruitless = 0 if explained or (child.is_clean and not error) else self._fruitless + 1
+        self.start_at = now + min(0.1 * (2 ** min(self._fruitless, 10) - 1), _LONGEST_PAUSE)
 
-    def _casualty(self, beacon: Beacon, ending: str, now: float) -> Casualty:
-        cause = Cause.BYSTANDER if self._killed else Cause.CRASHED
-        if beacon.item_id in self._overdue:
-            cause = Cause.TIMED_OUT
-        return Casualty(beacon, cause, ending, now - beacon.started if beacon.item_id else 0)
+        stays_up = self.shift.forever and not self._stopping
+        if error and not self._can_outlive(error, child, stays_up and app_has_loaded):
+            self.error = error
+        elif error:
+            log.error("%s Another process will try again.", error)
+        if self._fruitless >= _FRUITLESS_DEATHS and not stays_up:
+            self.error = error or SetupError(
+                f"The runner process keeps ending between items: it {ending}."
+            )
+        if not child.only_recovers:
+            unfinished = not child.is_clean or child.board.stopping or bool(error)
+            self._finished = not unfinished or now >= self.shift.deadline
+
+    def _can_outlive(self, error: QueueServiceError, child: Child, is_daemon: bool) -> bool:
+        """A daemon waits for a broken deploy to be mended, and a sick child blames the database."""
+        if not child.loaded:
+            return is_daemon
+        retired = child.board.stopping and not (self._stopping or child.only_recovers)
+        return isinstance(error, DatabaseError) and (is_daemon or retired)

@@ -1,4 +1,8 @@
-"""A forked child that reports over a pipe and never outlives its parent."""
+"""A forked child that reports over a pipe and never outlives its parent.
+
+Each child leads a session of its own. So Ctrl-C does not reach the programs that its workers start,
+and one signal to its process group ends them all.
+"""
 
 import atexit
 import fcntl
@@ -7,42 +11,45 @@ import pickle
 import signal
 import struct
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from queue_service.runner.calls import flush_output
+from queue_service.runner.process_health import repair_streams
+from queue_service.runner.signals import handling, stop_signals
+
 Send = Callable[[Any], None]
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _LENGTH = struct.Struct("I")
-#: The parent's ends of all pipes. A child that kept a sibling's would keep the sibling alive.
-_parent_ends: set[int] = set()
+_PR_SET_CHILD_SUBREAPER = 36
+#: Pipe ends that no fork may keep, because their closing tells the other end that we are gone.
+_private_ends: set[int] = set()
 
 
 class Process:
     def __init__(self, main: Callable[[Send], None], on_signal: Callable[[], None]) -> None:
+        repair_streams()
         self._reader, writer = os.pipe()
         lifeline, self._lifeline = os.pipe()
-        _parent_ends.update((self._reader, self._lifeline))
-        _flush()
+        _private_ends.update((self._reader, self._lifeline))
+        flush_output()
         parent = os.getpid()
-        # Until the child has its own handlers, a signal would run the parent's in it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        # Until the child has its own handlers, a signal would kill it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         self.pid = os.fork()
         if not self.pid:
-            for number in STOP_SIGNALS:
-                signal.signal(number, _handler(on_signal))
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            _live(main, writer, lifeline, parent)
+            with handling(stop_signals(), lambda *_: on_signal()):
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                _live(main, writer, lifeline, parent)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(writer)
         os.close(lifeline)
         os.set_blocking(self._reader, False)
         self._unread = b""
         self.silent = False
-        #: How it ended, as in "was killed by SIGKILL", once it has.
-        self.ending: str | None = None
 
     def fileno(self) -> int:
         return self._reader
@@ -62,19 +69,6 @@ class Process:
         self._unread = self._unread[start:]
         return found
 
-    def has_ended(self, *, wait: bool = False) -> bool:
-        if self.ending is None:
-            pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
-            if pid:
-                code = os.waitstatus_to_exitcode(status)
-                self.ending = (
-                    f"exited with code {code}" if code >= 0 else f"was killed by {_name(-code)}"
-                )
-        return self.ending is not None
-
-    def is_frozen(self) -> bool:
-        return is_frozen(self.pid)
-
     def memory(self) -> int:
         import psutil
 
@@ -83,66 +77,66 @@ class Process:
         return 0
 
     def kill(self) -> None:
-        """Kill it, and whatever programs it has started."""
+        """Kill it, and whatever programs it has started, even those that left its group."""
         import psutil
 
-        if self.has_ended():
-            return
         descendants = []
         with suppress(psutil.Error):
             descendants = psutil.Process(self.pid).children(recursive=True)
         os.kill(self.pid, signal.SIGKILL)
+        signal_group(self.pid, signal.SIGKILL)
         for descendant in descendants:
             with suppress(psutil.Error):
                 descendant.kill()
-        self.has_ended(wait=True)
 
     def close(self) -> None:
-        if not self.has_ended():
-            self.kill()
         for end in (self._reader, self._lifeline):
-            _parent_ends.discard(end)
+            _private_ends.discard(end)
             os.close(end)
 
 
-def is_frozen(pid: int) -> bool:
-    import psutil
-
-    with suppress(psutil.Error):
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    return True
+def signal_group(leader: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
 
 
-def _handler(on_signal: Callable[[], None]) -> Callable[[int, Any], None]:
-    owner = os.getpid()
+def adopt_orphans() -> None:
+    """Become the parent of descendants whose own parent ends, as a container's init may not."""
+    if sys.platform == "linux":
+        import ctypes
 
-    def handle(number: int, _: Any) -> None:
-        if os.getpid() == owner:
-            on_signal()
-        else:  # a worker's own fork, such as a multiprocessing pool, expects to die of it
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
-    return handle
+
+def reap() -> dict[int, str]:
+    """Collect every child that has ended, and say how each did, as in "was killed by SIGKILL"."""
+    endings = {}
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(ended[1])
+            endings[ended[0]] = (
+                f"exited with code {code}" if code >= 0 else f"was killed by {_name(-code)}"
+            )
+    return endings
 
 
 def _live(main: Callable[[Send], None], writer: int, lifeline: int, parent: int) -> NoReturn:
-    code = 1
+    code, sending = 1, threading.Lock()
+
+    def send(message: Any) -> None:
+        data = pickle.dumps(message)
+        with sending:
+            os.write(writer, _LENGTH.pack(len(data)) + data)
+
     try:
-        while _parent_ends:
-            os.close(_parent_ends.pop())
+        os.setsid()
+        _private_ends.update((writer, lifeline))
         _die_when_closed(lifeline)
         if os.getppid() == parent:
-            with open(writer, "wb") as pipe:
-
-                def send(message: Any) -> None:
-                    data = pickle.dumps(message)
-                    pipe.write(_LENGTH.pack(len(data)) + data)
-                    pipe.flush()
-
-                main(send)
-                atexit._run_exitfuncs()  # the app's error reporter may have something to flush
-                _flush()
+            main(send)
+            atexit._run_exitfuncs()  # the app's error reporter may have something to flush
+            flush_output()
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, 0)
             code = 0
     except BaseException:
         traceback.print_exc()
@@ -156,15 +150,18 @@ def _die_when_closed(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     else:
         signal.signal(signal.SIGIO, lambda *_: os._exit(1))
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()
 
 
 def _name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def _close_private_ends() -> None:
+    while _private_ends:
+        with suppress(OSError):
+            os.close(_private_ends.pop())
+
+
+os.register_at_fork(after_in_child=_close_private_ends)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from time import monotonic
 
-from queue_service.runner.board import Beacon, Board, fingerprint
+from queue_service.runner.board import Beacon, Board, Cause, fingerprint
 from queue_service.runner.claim import Settlement
-from queue_service.runner.outcomes import LAPSED, RELEASED, Outcome
-from queue_service.runner.shift import Casualty, Cause
+from queue_service.runner.outcomes import Outcome
+from queue_service.runner.shift import Casualty
 from queue_service.runner.worker import Worker
 from queue_service.storage import leases
 from queue_service.storage.database import RUNNER_PATIENCE
@@ -57,8 +57,6 @@ def _held(tx: Transaction, worker: Worker, beacon: Beacon) -> list[int]:
 
 
 def _outcome(worker: Worker, casualty: Casualty, row: Row) -> Outcome:
-    if casualty.cause is Cause.TIMED_OUT:
-        return worker.blame(row, worker.timeout_text)
-    if casualty.cause is Cause.BYSTANDER:
-        return RELEASED
-    return death(worker, row, casualty.ending) if casualty.beacon.alone else LAPSED
+    if casualty.cause is Cause.CRASHED and casualty.beacon.alone:
+        return death(worker, row, casualty.ending)
+    return worker.interrupted(row, casualty.cause)

@@ -53,9 +53,10 @@ class Rota:
         if self._shift.board.stopping or any(claim.alone for claim in running):
             return {}
         busy = Counter(claim.lane.pool for claim in running)
-        plan, room = {}, self.room
+        plan, room, places = {}, self.room, self._shift.board.room
         for pool, total in self._capacity(running, now).items():
-            free = max(0, total - busy[pool])
+            free = max(0, min(total - busy[pool], places))
+            places -= free
             lanes = list(islice(self._contenders(pool, running, now), free))
             for place, lane in enumerate(lanes):
                 slots = 1 if pool is Pool.HOOKS else ceil(free / (len(lanes) - place))

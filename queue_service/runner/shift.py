@@ -7,7 +7,8 @@ from functools import cached_property
 from math import inf
 
 from queue_service.queues.names import check_integer
-from queue_service.runner.board import Beacon, Board
+from queue_service.runner.board import Beacon, Board, Cause
+from queue_service.runner.process_health import ProcessHealth
 from queue_service.runner.report import Report
 
 DEFAULT_TASKS = 100
@@ -17,12 +18,6 @@ HOOK_SLOTS = 32
 class Milestone(Enum):
     RECOVERED = auto()  # the casualties are settled
     QUEUES_OPEN = auto()  # the hooks have had their head start
-
-
-class Cause(Enum):
-    CRASHED = auto()
-    TIMED_OUT = auto()
-    BYSTANDER = auto()  # we killed the process for a reason that is not this item's
 
 
 @dataclass(frozen=True)
@@ -64,6 +59,16 @@ class Shift:
     def board(self) -> Board:
         # Twice over: finished claims stay up until they are recorded.
         return Board(2 * (self.threads + self.tasks + HOOK_SLOTS))
+
+    @cached_property
+    def health(self) -> ProcessHealth:
+        return ProcessHealth(replaceable=self.supervised)
+
+    def check_health(self, error: BaseException | None = None) -> bool:
+        """Return whether the process can go on. If not, it starts no more items."""
+        if self.health.check(error):
+            self.board.retire()
+        return not self.health.problem
 
     def publish(self, progress: Report) -> None:
         self.report.add(progress)

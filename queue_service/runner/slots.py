@@ -23,7 +23,7 @@ class Slots:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread = threading.Thread(target=self._run_loop, name="queue-service-tasks")
         self._loop_ready = threading.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
 
     def serve(self) -> None:
         """Lend the calling thread until `close`."""
@@ -44,18 +44,24 @@ class Slots:
                 self._start_tasks, tasks, context=self._context.copy()
             )
 
+    def call_on_event_loop(self, function: Callable[[], None]) -> None:
+        if self._loop:
+            with suppress(RuntimeError):  # the run has just ended
+                self._loop.call_soon_threadsafe(function)
+
     def drop_caller(self) -> None:
         """The calling thread was interrupted, and will run nothing more."""
         with self._handing_out:
             self._caller_left = True
             if self._at_caller:
-                self._at_caller.finished = True
+                self._at_caller.finish()
 
     def close(self) -> None:
         self._for_caller.put(None)
         self._threads.shutdown()
         if self._loop:
-            self._loop.call_soon_threadsafe(self._closing.set)
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop_thread.join()
 
     def _offer_to_caller(self, claim: Claim) -> bool:
@@ -80,24 +86,14 @@ class Slots:
         return self._loop
 
     def _run_loop(self) -> None:
-        async def until_closed() -> None:
-            self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
-            self._loop_ready.set()
-            await self._closing.wait()
-
         with asyncio.Runner() as runner:
-            main = runner.get_loop().create_task(until_closed())
-            while not main.done():
+            self._loop = runner.get_loop()
+            self._loop_ready.set()
+            while not self._closed:
                 # A task that a worker left behind can raise these through the loop.
                 with suppress(SystemExit, KeyboardInterrupt):
-                    runner.get_loop().run_until_complete(main)
+                    self._loop.run_forever()
 
     def _start_tasks(self, claims: list[Claim]) -> None:
         for claim in claims:
-            task = asyncio.create_task(claim.run_async())
-            self._tasks.add(task)
-            task.add_done_callback(self._forget)
-
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        self._on_finish()
+            claim.run_async(self._on_finish)

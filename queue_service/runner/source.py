@@ -59,6 +59,9 @@ class Request:
     #: Whether anything else is running in this process, and whether a suspect may run even so.
     crowded: bool
     impatient: bool
+    #: The queue's items that are running in this process, and how many of them have no lease.
+    running: frozenset[int] = frozenset()
+    unleased: int = 0
 
 
 class TableSource:
@@ -90,8 +93,13 @@ class TableSource:
             if self._should_wait_for_renewals(tx):
                 return Haul(wait=_RENEWAL_TIME)
             leases.wake(tx, self._name, now)
-        limit = self._allowed(tx, request.limit, now, haul)
+        limit = self._allowed(tx, request, now, haul)
         rows = self._lock(tx, limit, haul) if limit else []
+        if request.running and not request.running.isdisjoint(map(itemgetter(ID), rows)):
+            self._behind = None
+            rows = self._lock(tx, limit + len(request.running), haul)
+            rows = [row for row in rows if row[ID] not in request.running][:limit]
+            haul.more, self._behind = len(rows) == limit, None
         haul.rows = self._vet(rows, request, haul)
         if haul.rows:
             haul.token, haul.since = leases.new_token(), now
@@ -126,12 +134,11 @@ class TableSource:
         self._waited_for_renewals = wait
         return wait
 
-    def _allowed(self, tx: Transaction, limit: int, now: int, haul: Haul) -> int:
-        policy = self._worker.policy
+    def _allowed(self, tx: Transaction, request: Request, now: int, haul: Haul) -> int:
+        policy, limit = self._worker.policy, request.limit
         if policy.concurrency:
-            limit = min(
-                limit, limits.free_slots(tx, self._name, policy.concurrency, self._lease, now)
-            )
+            allowed = policy.concurrency - request.unleased
+            limit = min(limit, limits.free_slots(tx, self._name, allowed, self._lease, now))
         if policy.rate and limit:
             room, wait = limits.free_starts(tx, self._name, policy.rate, now)
             limit = min(limit, room)

@@ -2,15 +2,15 @@
 
 import select
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from math import inf
 from time import monotonic
 
 from queue_service.errors import DatabaseUnavailable
 from queue_service.runner.post import Post
-from queue_service.runner.processes import STOP_SIGNALS
+from queue_service.runner.processes import adopt_orphans, reap, signal_group
 from queue_service.runner.report import Report
+from queue_service.runner.signals import handling, stop_signals
 
 #: Seconds that a running item gets after SIGTERM, unless `grace` says otherwise.
 DEFAULT_GRACE = 8.0
@@ -31,8 +31,9 @@ class Supervisor:
 
     def run(self) -> Report:
         self._posts[0].start_at = 0
+        adopt_orphans()
         try:
-            with self._catching_signals():
+            with handling(stop_signals(), self._count), handling([signal.SIGCONT], self._resume):
                 while not all(post.over for post in self._posts):
                     self._step()
         finally:
@@ -52,19 +53,20 @@ class Supervisor:
                 post.stop()
         if now >= self._kill_at + _CLEANUP_TIME:
             raise DatabaseUnavailable("Gave up on putting items back. Their leases will lapse.")
+        endings, has_loaded = reap(), any(post.has_loaded for post in self._posts)
         for post in self._posts:
             if now >= self._kill_at:
                 post.cut_short()
             # The first child migrates, reports a broken app once, and runs the hooks that go first.
             if post.start_at == inf and (first.queues_open or first.over):
                 post.start_at = now
-            post.tend(now)
+            post.tend(now, endings, app_has_loaded=has_loaded)
         self._wait()
 
     def _wait(self) -> None:
         live = [post for post in self._posts if not post.over]
-        processes = [post.process for post in live if post.process]
-        waits = [post.start_at - monotonic() for post in live if not post.process]
+        processes = [child.process for post in live for child in post.children]
+        waits = [post.start_at - monotonic() for post in live if not post.children]
         waits += [0.001 for process in processes if process.silent]
         if self._posts[0].queues_open and any(post.start_at == inf for post in live):
             return
@@ -72,16 +74,12 @@ class Supervisor:
             talking = [process for process in processes if not process.silent]
             select.select(talking, [], [], max(0, min([_INTERVAL, *waits])))
 
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def count(*_: object) -> None:
-            self._signals += 1
-            for post in self._posts:
-                post.shift.board.stop()
+    def _count(self, *_: object) -> None:
+        self._signals += 1
+        for post in self._posts:
+            post.stop()
 
-        earlier = {number: signal.signal(number, count) for number in STOP_SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
+    def _resume(self, *_: object) -> None:
+        for post in self._posts:
+            for child in post.children:
+                signal_group(child.process.pid, signal.SIGCONT)

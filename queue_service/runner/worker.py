@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from queue_service.errors import LeaseLost, PayloadError, UsageError
 from queue_service.queues.item import Item
 from queue_service.queues.queue import Queue
-from queue_service.queues.tracebacks import describe, storable
+from queue_service.queues.tracebacks import describe, headline, storable
+from queue_service.runner.board import Cause
+from queue_service.runner.calls import await_user, call_user
 from queue_service.runner.functions import TRANSACTIONAL, Function
 from queue_service.runner.outcomes import (
     COMMITTED,
     DONE,
+    LAPSED,
     LOST,
     RELEASED,
     Fail,
@@ -60,8 +61,7 @@ class Worker:
         """Return the outcome, or raise for `judge` to find one."""
         data = self._decode(claim, row)
         if not (self.function.wants or self._around):
-            if (result := self.function.call(data)) is not None:
-                finish_awaitable(result)
+            call_user(self.function.call, data)
             return DONE
         with self._arguments(claim, row, data) as arguments:
             return self.call(claim, row, data, **arguments)
@@ -74,7 +74,7 @@ class Worker:
     def call(self, claim: Claim, row: Row, /, *data: Any, **arguments: Any) -> Outcome:
         """Call the function, in a transaction with the item's deletion if it asks for one."""
         if not self.function.transactional:
-            finish_awaitable(self.function.call(*data, **arguments))
+            call_user(self.function.call, *data, **arguments)
             return DONE
 
         def fence(tx: Transaction) -> None:
@@ -84,17 +84,12 @@ class Worker:
         with self.lend(claim) as lent:
             for name in self.function.wants.intersection(TRANSACTIONAL):
                 arguments[name] = getattr(lent, name)
-            finish_awaitable(self.function.call(*data, **arguments))
+            call_user(self.function.call, *data, **arguments)
             # One that wrote nothing is deleted with the other quick items, which saves a sync.
             return COMMITTED if lent.commit(fence, only_if_written=True) else DONE
 
     async def call_async(self, /, *data: Any, **arguments: Any) -> Outcome:
-        timer = asyncio.timeout(self.policy.timeout)
-        try:
-            async with timer:
-                await self.function.call(*data, **arguments)
-        except TimeoutError as error:
-            raise TimeoutError(self.timeout_text) if timer.expired() else error from None
+        await await_user(self.function.call, *data, **arguments)
         return DONE
 
     def lease_time(self, row: Row) -> float:
@@ -103,6 +98,8 @@ class Worker:
 
     def lend(self, claim: Claim) -> LentTransaction:
         claim.lent = LentTransaction(self.queue.database, self.policy.timeout)
+        if claim.cause:
+            raise LeaseLost
         return claim.lent
 
     def judge(self, claim: Claim, row: Row, error: BaseException) -> Outcome:
@@ -126,17 +123,20 @@ class Worker:
             return Outcome(Verdict.FAIL, error=error)
         try:
             delay = self.policy.delay_after(attempt)
-        except Exception as mistake:
+        except BaseException as mistake:
             delay = Policy().delay_after(attempt)
-            error = storable(f"The backoff function failed: {mistake!r}\n{error}")
+            error = storable(f"The backoff function failed: {headline(describe(mistake))}\n{error}")
         return Outcome(Verdict.RETRY, delay, error, killer)
 
     def note(self, tx: Transaction, row: Row, outcome: Outcome, length: float, to: Report) -> None:
         """For workers that are not `counted`: called as an outcome is recorded."""
 
-    @property
-    def timeout_text(self) -> str:
-        return f"Timed out after {self.policy.timeout:g} s."
+    def interrupted(self, row: Row, cause: Cause) -> Outcome:
+        """The outcome of an item that did not get to its end."""
+        if cause in (Cause.TIMED_OUT, Cause.BLOCKED):
+            text = f"Timed out after {self.policy.timeout:g} s."
+            return self.blame(row, text, killer=cause is Cause.BLOCKED)
+        return RELEASED if cause is Cause.BYSTANDER else LAPSED
 
     def _decode(self, claim: Claim, row: Row) -> Any:
         try:
@@ -157,13 +157,3 @@ class Worker:
             yield {"item": item} if "item" in self.function.wants else {}
             return
         raise UsageError("An around_item hook swallowed the worker's error. Raise it again.")
-
-
-def finish_awaitable(result: Any) -> None:
-    """A plain wrapper around an async function returns its work undone."""
-    if inspect.isawaitable(result):
-        asyncio.run(_awaited(result))
-
-
-async def _awaited(work: Awaitable[Any]) -> None:
-    await work

@@ -97,3 +97,13 @@ def test_an_unreachable_database_exits_3_without_its_password(site, scheme):
     done = site.run("queue-cron")
     assert (done.returncode, len(done.stderr.splitlines())) == (3, 1)
     assert "s3cret" not in done.stderr
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    "command", [["queue-cron"], ["queue-service", "cron"], ["queue-service", "run"]], ids=" ".join
+)
+def test_an_app_with_nothing_to_run_is_refused(site, command):
+    site.write()
+    done = site.run(*command, timeout=20)
+    assert (done.returncode, "registers no workers" in done.stderr) == (2, True)

@@ -1,0 +1,201 @@
+"""A timeout harms only its own item, and an item never runs beside itself."""
+
+import asyncio
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+from sqlalchemy import text
+
+from tests.support.waiting import wait_until
+
+on_sqlite = pytest.mark.only("sqlite")
+
+SLOW_QUERIES = {
+    "sqlite": "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n",
+    "postgresql": "SELECT pg_sleep(300)",
+    "mysql": "SELECT BENCHMARK(10000000000, SHA1('x'))",
+}
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    "block",
+    [
+        "time.sleep(999)",
+        "await asyncio.gather(spin())",
+        "while True: time.sleep(0.4); await pause()",
+    ],
+)
+def test_an_async_item_that_blocks_the_loop_fails_alone(site, queue, block):
+    site.write(f"""
+        import asyncio
+
+        pause = lambda: asyncio.sleep(0.001)
+
+        async def spin():
+            while True:
+                pass
+
+        @service.worker("q", timeout=1, max_attempts=1)
+        async def work(n):
+            for step in range(10):
+                await pause()
+                if (n, step) == (25, 2):
+                    {block}
+            note(n)
+    """)
+    queue.create_items(range(50))
+    site.run("queue-cron", "--time-limit", 60)
+    assert [(f.data, "Timed out" in f.error) for f in queue.failed_items()] == [(25, True)]
+    assert set(map(int, site.notes())) == set(range(50)) - {25}
+
+
+@on_sqlite
+def test_time_for_which_another_item_blocks_the_loop_is_not_counted(service):
+    runs = []
+
+    @service.worker("blocker")
+    async def blocker(n):
+        while len(runs) < 10:
+            await asyncio.sleep(0.001)
+        time.sleep(1.2)
+
+    @service.worker("q", timeout=0.8, max_attempts=1)
+    async def work(n):
+        runs.append(n)
+        for _ in range(20):
+            await asyncio.sleep(0.01)
+
+    blocker.queue.create_item(0)
+    work.queue.create_items(range(10))
+    assert service.run_queues().processed == 11
+    assert sorted(runs) == list(range(10))
+
+
+@on_sqlite
+def test_c_code_that_holds_the_gil_past_its_timeout_fails_alone(site, queue):
+    site.write("""
+        import re
+
+        @service.worker("q", timeout=1, max_attempts=1)
+        def work(n):
+            time.sleep(0.1 if n == 2 else 0.3)
+            if n == 2:
+                re.match("(a+)+$", "a" * 99 + "b")
+    """)
+    queue.create_items(range(4))
+    site.run("queue-cron", "--threads", 4, "--time-limit", 60)
+    assert ([failed.data for failed in queue.failed_items()], queue.number_of_items()) == ([2], 0)
+
+
+def test_a_timeout_restarts_no_other_item_and_holds_up_no_new_one(site, service, queue):
+    site.write("""
+        service.worker("q", timeout=0.3, max_attempts=2, backoff=0)(lambda n: wait_for("never"))
+        service.worker("healthy")(lambda n: (note(n), wait_for("go")))
+        service.worker("later")(note)
+    """)
+    service.queue("healthy").create_item("healthy")
+    daemon = site.start("queue-service", "run", "--no-cron", "--threads", 8)
+    site.wait_for_notes()
+    queue.create_item(1)
+    service.queue("later").create_item("later", delay=1.5)
+    site.wait_for_notes(2)
+    site.raise_flag("go")
+    [failed] = wait_until(queue.failed_items)
+    wait_until(lambda: not service.queue("healthy").number_of_items())
+    assert (site.notes(), failed.attempts) == (["healthy", "later"], 2)
+    daemon.terminate()
+    assert "Timed out after 0.3 s" in site.finish(daemon).stderr
+
+
+@pytest.mark.parametrize("how", ["alone", "beside another", "in process"])
+def test_a_timed_out_query_is_stopped_and_its_locks_are_freed(
+    site, service, queue, engine, ledger, backend, how
+):
+    with engine.begin() as connection:
+        connection.execute(text("INSERT INTO ledger VALUES (0)"))
+    site.write(f"""
+        @service.worker("q", timeout=1, max_attempts=1)
+        def slow(n, connection):
+            connection.execute(text("UPDATE ledger SET n = n + 100"))
+            note("locked")
+            connection.execute(text({SLOW_QUERIES[backend]!r}))
+
+        @service.worker("next", timeout=15, max_attempts=1)
+        def needs_the_lock(n, connection):
+            wait_for("notes")
+            connection.execute(text("UPDATE ledger SET n = n + 1"))
+
+        if __name__ == "__main__":
+            service.run_queues(threads=2)
+    """)
+    queue.create_item(1)
+    service.queue("next").create_item(2)
+    if how == "in process":
+        site.run("python", site.app, app=False, timeout=30)
+    elif how == "alone":
+        for name in ("q", "next"):
+            site.run("queue-cron", name)
+    else:
+        site.run("queue-cron", "--threads", 2)
+    assert (ledger(), queue.failed_items()[0].error) == ([1], "Timed out after 1 s.")
+
+
+@on_sqlite
+def test_an_async_worker_that_swallows_its_timeout_has_timed_out(service):
+    @service.worker("q", timeout=0.1, max_attempts=1)
+    async def work(n):
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+    work.queue.create_item(1)
+    assert service.run_queues().processed == 0
+    assert "Timed out" in work.queue.failed_items()[0].error
+
+
+@pytest.mark.parametrize("concurrency", [None, 1])
+@pytest.mark.parametrize("runs", [1, 2])
+def test_an_item_that_timed_out_in_process_does_not_run_beside_itself(service, concurrency, runs):
+    running, overlaps, starts = [], [], []
+
+    @service.worker("q", timeout=0.1, max_attempts=2, backoff=0, concurrency=concurrency)
+    def work(n):
+        overlaps.extend(other for other in running if other == n or concurrency)
+        starts.append(n)
+        running.append(n)
+        time.sleep(0.6)
+        running.remove(n)
+
+    def drain():
+        while work.queue.number_of_items():
+            service.run_queues(threads=4)
+
+    work.queue.create_items([1, 2])
+    threads = [threading.Thread(target=drain) for _ in range(runs)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (overlaps, sorted(starts)) == ([], [1, 1, 2, 2])
+
+
+def test_a_slow_import_costs_no_lease_while_c_code_holds_the_gil(site, queue):
+    site.write("""
+        import ctypes
+
+        note("imported")
+        if (HERE / "started").exists():
+            wait_for("never")
+
+        @service.worker("q", lease_time=2)
+        def work(n):
+            (HERE / "started").touch()
+            ctypes.PyDLL(None).sleep(4)
+    """)
+    queue.create_item(1)
+    process = site.start("queue-cron")
+    wait_until((site.folder / "started").exists)
+    assert wait_until(lambda: queue.claim_item() or process.poll() is not None) is True
+    assert (site.notes(), queue.number_of_items()) == (["imported"], 0)
