@@ -78,7 +78,7 @@ class Crontab:
         now, states = self._read()
         upcoming = []
         for hook in chosen:
-            last = _last_tick(hook, states.get(hook.name))
+            last = _last_tick(hook, states.get(hook.name), now)
             always = main_run and isinstance(hook.timetable, EachRun)
             if always or last is None or hook.timetable.next_after(last, now) <= now:
                 fire = partial(_fire_if_due, hook=hook, always=always)
@@ -114,13 +114,17 @@ def _timetable(schedule: str | None, every: Duration | None, zone: tzinfo) -> Ti
     return EachRun() if every is None else Every(seconds(every, "every", positive=True))
 
 
-def _last_tick(hook: Hook, state: HookState | None) -> int | None:
-    return state.last_tick if state and state.timetable == hook.timetable.fingerprint else None
+def _last_tick(hook: Hook, state: HookState | None, now: int) -> int | None:
+    if not state or state.timetable != hook.timetable.fingerprint:
+        return None
+    return None if hook.timetable.starts_anew(state.last_tick, now) else state.last_tick
 
 
 def _fire_if_due(tx: Transaction, hook: Hook, always: bool) -> int:
     state, now = hooks.lock(tx, hook.name), tx.now()
-    last = _last_tick(hook, state)
+    last = _last_tick(hook, state, now)
+    if hook.timetable.starts_anew(state.last_tick, now):
+        state = HookState()
     tick = now if always else hook.timetable.due(last, now)
     # During a rolling deploy two timetables take turns at being new. Neither may repeat a tick.
     spent = last is None and tick is not None and tick <= state.last_tick
@@ -140,7 +144,7 @@ def _queue_tick(tx: Transaction, hook: Hook, tick: int) -> None:
 
 
 def _status(hook: Hook, state: HookState | None, now: int) -> HookStatus:
-    next_tick = hook.timetable.next_after(_last_tick(hook, state), now)
+    next_tick = hook.timetable.next_after(_last_tick(hook, state, now), now)
     state = state or HookState()
     return HookStatus(
         name=hook.name,

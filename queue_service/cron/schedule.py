@@ -1,5 +1,6 @@
 """Cron expressions, with the meaning that crontab(5) gives them."""
 
+import re
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -17,10 +18,15 @@ _MACROS = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+#: A range of weekdays that ends on Sunday. cronsim takes that for 0, which is before its start.
+_UP_TO_SUNDAY = re.compile(r"\b(?!sun|0+-)(\w+)-(?:sun|0+)\b(?=\S*$)", re.IGNORECASE)
 _HELP = "Write five fields (minute, hour, day, month, weekday), as in '0 9 * * 1-5', or @daily."
 
 
 def zone_of(timezone: str | tzinfo) -> tzinfo:
+    if isinstance(timezone, tzinfo) and hasattr(timezone, "localize"):
+        # A pytz zone keeps one offset, whatever date it is put on.
+        timezone = getattr(timezone, "zone", None) or timezone
     if isinstance(timezone, tzinfo):
         return timezone
     try:
@@ -35,7 +41,8 @@ class Schedule:
     def __init__(self, expression: str, timezone: str | tzinfo = "UTC") -> None:
         self.expression = " ".join(str(expression).split())
         self.timezone = zone_of(timezone)
-        self._fields = _MACROS.get(self.expression.lower(), self.expression)
+        fields = _MACROS.get(self.expression.lower(), self.expression)
+        self._fields = _UP_TO_SUNDAY.sub(r"\1-7", fields)
         if len(self._fields.split()) != 5:
             raise UsageError(f"The schedule {expression!r} is malformed. {_HELP}")
         try:

@@ -26,9 +26,19 @@ _RETRY_AFTER = 1.0
 Job = Callable[[], float | None]
 
 
+class _JobStore(MemoryJobStore):  # type: ignore[misc]
+    def get_due_jobs(self, now: datetime) -> Any:
+        """No job of ours waits long. If one seems to, the host's clock has been set back."""
+        for job in self.get_all_jobs():
+            if job.next_run_time and (job.next_run_time - now).total_seconds() > _LONGEST_WAIT + 1:
+                job.next_run_time = now
+                self.update_job(job)
+        return super().get_due_jobs(now)
+
+
 def add_jobs(scheduler: Any, jobs: dict[str, Job]) -> None:
     """Our jobs are not stored with the app's, and take none of its threads."""
-    scheduler.add_jobstore(MemoryJobStore(), ALIAS)
+    scheduler.add_jobstore(_JobStore(), ALIAS)
     scheduler.add_executor(ThreadPoolExecutor(2 * len(jobs)), ALIAS)
     for name, job in jobs.items():
         job_id = f"{ALIAS}:{name}"

@@ -2,7 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
+from zoneinfo import ZoneInfo
 
 from queue_service.cron.schedule import Schedule
 from queue_service.storage.history import MINUTE
@@ -28,11 +29,18 @@ class Timetable(ABC):
     def next_after(self, last: int | None, now: int) -> int:
         """The first tick that is not yet fired. It may be in the past."""
 
+    def starts_anew(self, last: int, now: int) -> bool:
+        """Whether to forget the last tick, because the clock has been set back since."""
+        return False
+
 
 class Scheduled(Timetable):
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self.text, self.zone = schedule.expression, str(schedule.timezone)
+        zone = schedule.timezone
+        self.text, self.zone = schedule.expression, str(zone)
+        if not isinstance(zone, ZoneInfo | timezone):  # its text may hold an address or a path
+            self.zone = str([zone.utcoffset(datetime(2025, month, 1)) for month in (1, 7)])
 
     def due(self, last: int | None, now: int) -> int | None:
         tick = self._schedule.latest(from_stamp(self._start(last, now)), from_stamp(now))
@@ -66,6 +74,9 @@ class Every(Timetable):
         if last is None:
             return now - now % MINUTE if self._period >= MINUTE else now
         return last + self._period - (0 if self._period % MINUTE else last % MINUTE)
+
+    def starts_anew(self, last: int, now: int) -> bool:
+        return last - now > max(self._period, MINUTE)
 
 
 class EachRun(Every):

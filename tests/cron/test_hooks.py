@@ -1,7 +1,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 
 import pytest
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -223,3 +223,59 @@ def test_a_new_tick_never_displaces_one_whose_holder_may_still_be_running(servic
     advance(11)
     service.crontab.force([hook])
     assert hook.queue.extend_lease(held, 10)
+
+
+def test_a_missed_tick_runs_though_each_process_has_a_zone_object_of_its_own(url):
+    class Fixed(tzinfo):
+        utcoffset = dst = staticmethod(lambda moment: timedelta(0))
+
+    seen = []
+    for moment, zone in [("01T07:30:00", Fixed()), ("01T08:30:00", Fixed())]:
+        with QueueService(url) as service:
+            seen += ticks_at(service, moment, schedule="0 8 * * *", timezone=zone)
+    assert seen == [None, "01T08:00"]
+
+
+def test_when_the_databases_clock_goes_back_a_scheduled_tick_is_not_repeated(service):
+    moments = ["01T08:00:01", "01T07:00:30", "01T08:00:01", "01T09:00:01"]
+    assert ticks_at(service, *moments, schedule="@hourly") == ["01T08:00", None, None, "01T09:00"]
+
+
+def test_when_the_databases_clock_goes_back_a_period_goes_on(service):
+    moments = ["01T08:00:01", "01T07:58:00", "01T07:02:30", "01T07:03:30", "01T07:07:01"]
+    assert ticks_at(service, *moments, every=300) == [
+        *("01T08:00", None, "01T07:02", None, "01T07:07")
+    ]
+
+
+CLOCK_THAT_GOES_BACK = """
+    import datetime, importlib
+
+    class HostClock(datetime.datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return super().now(tz) - datetime.timedelta(hours=(HERE / "back").exists())
+
+    for name in ("apscheduler.schedulers.base", "queue_service.cron.scheduler"):
+        importlib.import_module(name).datetime = HostClock
+
+    service.cron(every=0.1, name="hook")(lambda: note("tick"))
+"""
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("embedded", [False, True])
+def test_ticks_go_on_after_the_hosts_clock_goes_back(site, embedded):
+    site.write(CLOCK_THAT_GOES_BACK)
+    if embedded:
+        program = (
+            "from jobs import service; from apscheduler.schedulers.blocking import *;"
+            "service.add_to_scheduler(scheduler := BlockingScheduler()); scheduler.start()"
+        )
+        site.start("python", "-c", program, app=False, cwd=site.folder)
+    else:
+        site.start("queue-service", "run")
+    site.wait_for_notes(2)
+    site.raise_flag("back")
+    seen = len(site.notes())
+    wait_until(lambda: len(site.notes()) >= seen + 5, timeout=10)

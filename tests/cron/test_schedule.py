@@ -1,6 +1,8 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import pytz
+from dateutil import tz
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -84,3 +86,37 @@ def test_looking_back_finds_the_tick_that_stepping_forward_reaches(schedule, sta
         last = tick = following
     latest = schedule.latest(start, until)
     assert (latest and latest.astimezone(UTC)) == last
+
+
+@pytest.mark.parametrize(
+    ("weekdays", "same_as"),
+    [
+        *(("sat-sun", "6,0"), ("6-0", "6,0"), ("MON-SUN", "*"), ("mon-sun/2", "1,3,5,0")),
+        *(("tue,fri-sun", "2,5,6,0"), ("0-0", "0"), ("sun-sun", "0"), ("7-0", "0")),
+    ],
+)
+def test_a_range_of_weekdays_may_end_on_sunday(weekdays, same_as):
+    given, expected = Schedule(f"0 9 * * {weekdays}"), Schedule(f"0 9 * * {same_as}")
+    for day in range(1, 9):
+        moment = datetime(2027, 1, day, tzinfo=UTC)
+        assert given.next_after(moment) == expected.next_after(moment)
+
+
+def test_a_day_field_that_starts_with_a_star_must_match_with_the_weekday():
+    assert Schedule("0 9 */2 * mon").next_after(datetime(2027, 1, 1, tzinfo=UTC)).day == 11
+
+
+@pytest.mark.parametrize("expression", ["0 9 * * *", "30 1,2 * * *", "*/30 * * * *", "* 1 * * sun"])
+@pytest.mark.parametrize("start", ["03-12", "11-05"])
+@pytest.mark.parametrize(
+    "zone",
+    [pytz.timezone(NEW_YORK), tz.gettz(NEW_YORK), tz.tzstr("EST5EDT,M3.2.0,M11.1.0")],
+    ids=["pytz", "tzfile", "tzstr"],
+)
+def test_ticks_are_the_same_whatever_the_zone_object(zone, start, expression):
+    given, expected = Schedule(expression, zone), Schedule(expression, NEW_YORK)
+    moment = datetime.fromisoformat(f"2027-{start}T00:00Z")
+    for _ in range(200):
+        tick = given.next_after(moment).astimezone(UTC)
+        moment = expected.next_after(moment).astimezone(UTC)
+        assert tick == moment
