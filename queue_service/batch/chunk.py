@@ -26,6 +26,7 @@ from queue_service.queues.tracebacks import headline, storable
 from queue_service.runner.calls import call_user
 from queue_service.runner.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.storage import deferred
+from queue_service.storage.batch_entries import VISITED
 
 if TYPE_CHECKING:
     from queue_service.batch.step import Step
@@ -37,6 +38,8 @@ _TARGET = 0.1
 _FEW = 10
 _GROWTH = 8
 _LONGEST_REASON = 1000
+#: Stands in a page for a row that was visited before, and has moved ahead since.
+_VISITED = object()
 
 
 class ChunkEnded(BaseException):
@@ -60,6 +63,7 @@ class Chunk:
         self._step, self._source, self._savepoints = step, source, step.savepoints
         self._max_errors = inf if max_errors is None else max_errors
         self.errors: list[bytes] = []
+        self.visited: list[bytes] = []
         self.is_last = False
         self._read_at = self._locked_at = 0.0
         self._rows_to_search = 0
@@ -86,7 +90,7 @@ class Chunk:
         limit = step.replay.rows if step.replay else walk.chunk
         step.lent.expected_length = target
         began = monotonic()
-        page = self._source.read(around, walk.cursor, limit)
+        page = self._without_visited(self._source.read(around, walk.cursor, limit))
         self._read_at = monotonic()
         if step.replay and step.replay.refusal:
             raise self._replay(self._search(page, function, step.replay.refusal))
@@ -97,7 +101,9 @@ class Chunk:
             walk.cursor = page.cursor_after(done)
             pace = max(self._time_spent() / done, (self._read_at - began) / len(page.rows))
             walk.chunk = max(1, min(int(target / pace), _GROWTH * limit))
-        walk.current += done
+        new = [index for index in range(done) if page.rows[index] is not _VISITED]
+        self.visited = [page.identities[index] for index in new if page.identities]
+        walk.current += len(new)
         self.is_last = walk.complete = done == len(page.rows) < limit
         walk.total = walk.current if self.is_last else max(walk.total, walk.current)
         if self.failure:
@@ -108,6 +114,19 @@ class Chunk:
         if not (self._step.replay and self._step.replay.searched) and self._rows_to_search:
             return Replay(self._rows_to_search, refusal=refusal)
         raise Fail(self.failure) if self.failure else refusal
+
+    def _without_visited(self, page: Page) -> Page:
+        if not page.identities:
+            return page
+        course = self._step.course
+        operation = course.position.operations_done
+        names = [msgspec.json.encode((operation, identity)) for identity in page.identities]
+        seen = self._step.lent.run(lambda tx: course.series(VISITED).find_in_set(tx, names))
+        rows = []
+        for name, row in zip(names, page.rows, strict=True):
+            rows.append(_VISITED if name in seen else row)
+            seen.add(name)
+        return page._replace(rows=rows, identities=names)
 
     def _search(self, page: Page, function: Callable[[Any], object], refusal: Exception) -> Replay:
         step, savepoints = self._step, self._savepoints
@@ -167,7 +186,7 @@ class Chunk:
                 if mark is None:
                     raise self._replay(Replay(done + 1, {repr(page.label(done)): error})) from None
                 savepoints.undo()
-                if step.go_back(mark):
+                if step.go_back(mark) or page.expires:
                     allowed = 0  # the function may hold parts of the sandbox as it was
                 if not self._tolerate(page.label(done), error):
                     return done
@@ -208,4 +227,5 @@ class Chunk:
 def _call(function: Callable[[Any], object], row: Any) -> None:
     if type(row) is BadRow:
         raise SourceError(row.reason)
-    call_user(function, row)
+    if row is not _VISITED:
+        call_user(function, row)

@@ -36,7 +36,10 @@ class QueryRows(Source[Any]):
         def cursor_after(count: int) -> Any:
             return [(type(value).__name__, _as_json(value)) for value in keys[count - 1]]
 
-        return Page(rows, label, cursor_after)
+        identities = [_as_json(one) for one in map(self._keyset.identity, keys) if one]
+        # A collection that a rollback has expired would be loaded again without the query's filter.
+        expires = self._keyset.loads_collections(around.session())
+        return Page(rows, label, cursor_after, identities, expires)
 
 
 def _as_json(value: Any) -> Any:

@@ -37,6 +37,10 @@ class Page(NamedTuple):
     label: Callable[[int], Any]
     #: The cursor, as JSON values, that lies behind so many of the rows: one or more.
     cursor_after: Callable[[int], Any]
+    #: What each row is known by even if it changes its place, where that can happen.
+    identities: Sequence[Any] = ()
+    #: Whether the rows must be read again after a rollback.
+    expires: bool = False
 
 
 class Source(ABC, Generic[T]):

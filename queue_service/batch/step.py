@@ -19,7 +19,7 @@ from queue_service.errors import UsageError
 from queue_service.queues.tracebacks import storable
 from queue_service.runner.calls import call_user
 from queue_service.runner.functions import Function
-from queue_service.storage.batch_entries import ERRORS, RESULTS
+from queue_service.storage.batch_entries import ERRORS, RESULTS, VISITED
 from queue_service.storage.lent import LentTransaction
 from queue_service.storage.transaction import Transaction
 
@@ -74,6 +74,7 @@ class Step:
         at.results = course.series(RESULTS).write(tx, at.results, results)
         if self.chunk:
             at.errors = course.series(ERRORS).write(tx, at.errors, self.chunk.errors)
+            course.series(VISITED).add_to_set(tx, self.chunk.visited)
         course.add_calls(tx, self.calls)
         course.add_parts(tx, self.drafts)
         if at.fraction >= 1:

@@ -14,6 +14,7 @@ from sqlalchemy import (
     Double,
     Enum,
     Float,
+    Over,
     Select,
     String,
     cast,
@@ -21,8 +22,10 @@ from sqlalchemy import (
     literal,
     literal_column,
     select,
+    tuple_,
     type_coerce,
 )
+from sqlalchemy.sql import visitors
 from sqlalchemy.types import UserDefinedType
 
 from queue_service.errors import UsageError
@@ -43,6 +46,12 @@ class Keyset:
             raise UsageError(f"QueryRows needs a select(), not a {type(query).__name__}.")
         if not query.compare(query.limit(None).offset(None)):
             raise UsageError("QueryRows sets its own LIMIT. Narrow the query with where().")
+        if any(isinstance(e, Over) for c in query.selected_columns for e in visitors.iterate(c)):
+            raise UsageError(
+                "A window function would see only one page of rows. Select from the query's"
+                " subquery() instead."
+            )
+        self._ordered = query
         self._query = query = query.order_by(None)
         self._bare: Select[Any] = query.with_only_columns(
             literal_column("1"), maintain_column_froms=True
@@ -50,10 +59,19 @@ class Keyset:
         tables = self._bare.get_final_froms()
         merges_rows = query.compare(query.distinct()) or not query.compare(query.group_by(None))
         self._is_unique = not merges_rows and bool(tables) and all(map(_has_keys, tables))
-        columns = [self._column(part, tables) for part in key]
-        for column in (c for table in tables for c in table.primary_key if self._is_unique):
+        self._is_join = len(tables) > 1 or any(hasattr(table, "left") for table in tables)
+        self._is_eager = False
+        self._key = [self._column(part, tables) for part in key]
+        self._complete_key(tables if self._is_unique else [])
+
+    def _complete_key(self, tables: Sequence[Any]) -> None:
+        """Add the primary keys of these tables to the user's key."""
+        columns = self._key.copy()
+        self._primary: list[int] = []
+        for column in (c for table in tables for c in table.primary_key):
             if not any(column.compare(other) for other in columns):
                 columns.append(column)
+            self._primary.append([column.compare(other) for other in columns].index(True))
         if not columns:
             raise UsageError("This query's rows have no primary key. Give QueryRows a unique key=.")
         # MySQL sorts an enum by its number, but compares it as text.
@@ -64,8 +82,28 @@ class Keyset:
             for c in self._columns
         ]
 
+    def identity(self, key: Key) -> Key | None:
+        """The primary key within a key. None if it has none, or nothing else."""
+        return tuple(key[n] for n in self._primary) if 0 < len(self._primary) < len(key) else None
+
+    def loads_collections(self, session: Session) -> bool:
+        """Whether the ORM makes one entity of several joined rows, which no page may split."""
+        if self._is_join and not self._is_eager:
+            # SQLAlchemy tells this only by refusing to give rows without unique().
+            with session.execute(self._query.limit(0)) as result:
+                self._is_eager = result._unique_filter_state is not None
+            if self._is_eager:
+                self._complete_key(self._query.columns_clause_froms)
+        return self._is_eager
+
     def count(self, session: Session) -> int:
-        keys = self._bare.with_only_columns(*self._values, maintain_column_froms=True)
+        if self.loads_collections(session):
+            total = _count(session, self._only(self._values).distinct())
+            primary = [self._values[n] for n in self._primary]
+            if _count(session, self._only(primary).distinct()) != total:
+                raise UsageError("The key differs within one entity. Use its own columns as key=.")
+            return total
+        keys = self._only(self._values)
         if self._is_unique:
             return _count(session, keys)
         total = _count(session, self._query)
@@ -78,22 +116,53 @@ class Keyset:
 
     def page(self, session: Session, after: Key | None, limit: int) -> tuple[list[Any], list[Key]]:
         """The rows that follow a key, and their keys. A row of one ORM entity is that entity."""
-        query = self._query.add_columns(*self._values).order_by(*self._columns)
+        is_eager = self.loads_collections(session)
+        if is_eager:
+            query = self._only(self._values).distinct().order_by(*self._values)
+        else:
+            query = self._query.add_columns(*self._values).order_by(*self._columns)
         nulls_last = session.get_bind().dialect.name == "postgresql"
-        first, *others = self._query.column_descriptions
-        is_entity = not others and first["expr"] is first.get("entity")
-        own = -len(self._values)
         rows: list[Any] = []
         keys: list[Key] = []
         for conditions in [[]] if after is None else self._ranges(after, nulls_last):
-            result = session.execute(query.where(*conditions).limit(limit - len(rows)))
-            places = range(len(result.keys()) + own)
-            found = result.unique(lambda row: repr(row[own:])).freeze()  # as eager joins need
-            keys += [row[own:] for row in found()]
-            rows += found().scalars() if is_entity else found().columns(*places)
-            if len(rows) == limit:
+            part = query.where(*conditions).limit(limit - len(keys))
+            if is_eager:
+                keys += map(tuple, session.execute(part))
+            else:
+                for key, row in self._keyed_rows(session, part):
+                    keys.append(key)
+                    rows.append(row)
+            if len(keys) == limit:
                 break
-        return rows, keys
+        return self._entities(session, keys, limit) if is_eager and keys else (rows, keys)
+
+    def _entities(
+        self, session: Session, keys: list[Key], limit: int
+    ) -> tuple[list[Any], list[Key]]:
+        """Load them with all of their joined rows, which keep the query's own order."""
+        primary = tuple_(*(type_coerce(self._columns[n], _Untouched) for n in self._primary))
+        wanted = primary.in_([[key[n] for n in self._primary] for key in keys])
+        query = self._ordered.add_columns(*self._values).where(wanted)
+        found = {repr(key): row for key, row in self._keyed_rows(session, query)}
+        kept = [key for key in keys if repr(key) in found]
+        rows = [found[repr(key)] for key in kept]
+        if len(kept) < len(keys) == limit:  # some have just gone, and a short page means the end
+            more_rows, more_keys = self.page(session, keys[-1], limit - len(kept))
+            return rows + more_rows, kept + more_keys
+        return rows, kept
+
+    def _keyed_rows(self, session: Session, query: Select[Any]) -> Iterator[tuple[Key, Any]]:
+        first, *others = self._query.column_descriptions
+        is_entity = not others and first["expr"] is first.get("entity")
+        own = -len(self._values)
+        result = session.execute(query)
+        places = range(len(result.keys()) + own)
+        found = result.unique(lambda row: repr(row[own:])).freeze()  # as eager joins need
+        rows = found().scalars() if is_entity else found().columns(*places)
+        return zip((row[own:] for row in found()), rows, strict=True)
+
+    def _only(self, columns: Sequence[Any]) -> Select[Any]:
+        return self._bare.with_only_columns(*columns, maintain_column_froms=True)
 
     def _ranges(self, after: Key, nulls_last: bool) -> Iterator[list[ColumnElement[bool]]]:
         """What follows a key, in order. Each is one range of an index, which an OR would not be."""

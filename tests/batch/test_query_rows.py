@@ -6,7 +6,15 @@ from uuid import NAMESPACE_URL, uuid5
 import msgspec
 import pytest
 import sqlalchemy as sa
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, joinedload, mapped_column, relationship
+from sqlalchemy.orm import (
+    DeclarativeBase,
+    Mapped,
+    Session,
+    contains_eager,
+    joinedload,
+    mapped_column,
+    relationship,
+)
 
 from queue_service import QueryRows, UsageError
 from queue_service.batch.sources import Surroundings
@@ -153,3 +161,82 @@ def test_rows_may_change_under_a_batch_and_errors_name_their_keys(service, sessi
     assert (progress.success, progress.current) == (True, progress.total)
     assert session.execute(sa.select(Team.id, Team.score).where(Team.score != 1)).all() == [(25, 0)]
     assert [error.row for error in service.batch_errors(batch_id)] == [25]
+
+
+def visit(run, source, look, **options):
+    seen = []
+    progress = run(lambda c: c.each(source, lambda row: seen.append(look(row)), **options))
+    assert progress.success, progress.error
+    return seen, progress
+
+
+JOINED = sa.select(Team).join(Team.players)
+EAGER = JOINED.options(contains_eager(Team.players))
+
+
+@pytest.mark.parametrize(
+    ("query", "key"),
+    [
+        (EAGER, None),
+        (EAGER.order_by(Player.shirt.desc()), Team.score),
+        (EAGER.where(Player.shirt > 0), None),
+        (EAGER.distinct().order_by(Player.shirt), Team.id),
+        (JOINED.options(joinedload(Team.players)), None),
+        (sa.select(Team).outerjoin(Team.players).options(contains_eager(Team.players)), None),
+    ],
+)
+def test_an_entity_with_an_eager_collection_comes_once_and_whole(service, run, session, query, key):
+    def look(team):
+        return team.id, [player.shirt for player in team.players]
+
+    expected = sorted(map(look, session.scalars(query).unique()))
+    seen, progress = visit(run, QueryRows(query, key), look)
+    assert (seen, progress.total) == (expected, len(expected))
+
+
+def test_columns_may_stand_beside_such_an_entity(run, session):
+    source = QueryRows(EAGER.add_columns(Team.score))
+    seen, _ = visit(run, source, lambda row: (row.Team.id, len(row.Team.players), *row[1:]))
+    assert seen == [(n, n % 3, 0) for n in range(1, 41) if n % 3]
+
+
+def test_a_join_that_loads_no_collection_repeats_its_entity_as_the_query_does(run, session):
+    seen, _ = visit(run, QueryRows(JOINED), lambda team: team.id)
+    assert seen == sorted(team.id for team in session.scalars(JOINED))
+
+
+def test_a_filtered_collection_stays_filtered_after_a_bad_row(run, session):
+    def look(team):
+        assert team.id != 5
+        return [player.shirt for player in team.players]
+
+    seen, _ = visit(run, QueryRows(EAGER.where(Player.shirt > 0)), look, max_errors=1)
+    assert seen == [[1]] * 12
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([EAGER, Player.shirt], "The key differs within one entity"),
+        ([sa.select(Team.id, sa.func.count().over() + 1)], "window function"),
+    ],
+)
+def test_a_query_whose_pages_would_differ_from_it_is_refused(run, session, arguments, complaint):
+    assert complaint in run(lambda context: context.each(QueryRows(*arguments), id)).error
+
+
+@pytest.mark.parametrize("query", [sa.select(Team), EAGER], ids=["plain", "eager"])
+def test_a_row_whose_key_the_operation_moves_ahead_is_not_met_again(run, session, query):
+    def award(team):
+        assert team.score == 0
+        team.score += 1
+
+    expected = {team.id: 1 for team in session.scalars(query).unique()}
+    _, progress = visit(run, QueryRows(query, Team.score), award)
+    session.rollback()
+    assert (
+        dict(session.execute(sa.select(Team.id, Team.score).where(Team.score > 0)).all())
+        == expected
+    )
+    assert progress.total == len(expected)
