@@ -7,7 +7,6 @@ import select
 import socket
 import threading
 import weakref
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -200,12 +199,6 @@ class Links:
                 if not self._open or not self._watchdog.acquire(blocking=False):
                     return
 
-    def _before_fork(self) -> None:
-        # SQLite tracks its file locks per process. A child that inherited an open connection
-        # would believe that it holds locks which it does not, even on new connections.
-        if self._dialect.single_writer:
-            self.close()
-
     def _after_fork_in_child(self) -> None:
         self._close_at_exit.detach()
         _INHERITED.extend([self._pool, self._open])
@@ -248,12 +241,9 @@ _EVERY: weakref.WeakSet[Links] = weakref.WeakSet()
 _INHERITED: list[object] = []
 
 
-def _for_every(step: Callable[[Links], None]) -> None:
+def _after_fork_in_child() -> None:
     for links in list(_EVERY):
-        step(links)
+        links._after_fork_in_child()
 
 
-os.register_at_fork(
-    before=lambda: _for_every(Links._before_fork),
-    after_in_child=lambda: _for_every(Links._after_fork_in_child),
-)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,25 +1,35 @@
 """SQLite: one writer at a time, on a file that the app may share."""
 
+import logging
 import os
+import sqlite3
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from itertools import chain
-from time import sleep
-from typing import Any
+from time import monotonic, sleep
+from typing import Any, cast
 
 import msgspec
 from sqlalchemy import URL, Connection, Table
 
-from queue_service.errors import DatabaseBusy, SetupError
+from queue_service.errors import CommitUnknown, DatabaseBusy, DatabaseUnavailable, SetupError
+from queue_service.storage.dialects import sqlite_journal
 from queue_service.storage.dialects.base import Dialect, Trouble
-from queue_service.storage.dialects.turns import Turns
+from queue_service.storage.dialects.byte_locks import file_id
+from queue_service.storage.dialects.sqlite_file import (
+    DatabaseFile,
+    mark_busy,
+    mark_idle,
+    mark_waiting,
+)
+from queue_service.storage.dialects.sqlite_journal import Journal
 from queue_service.storage.links import Link
 from queue_service.storage.transaction import Result, Row, Transaction
 
-_OTHER_TABLES = (
-    "SELECT count(*) FROM sqlite_master WHERE type = 'table'"
-    " AND name NOT GLOB 'qs_*' AND name NOT GLOB 'sqlite_*'"
-)
+log = logging.getLogger("queue_service")
+
 _TROUBLES = {
     "BUSY": Trouble.CONTENDED,
     "LOCKED": Trouble.CONTENDED,
@@ -30,6 +40,16 @@ _TROUBLES = {
 }
 _ROWS_PER_INSERT = 500
 _LISTEN_INTERVAL = 0.01
+#: Seconds between two looks at whether the app has begun to share the file.
+_REVIEW_INTERVAL = 0.1
+
+
+@dataclass
+class _LinkState:
+    file: DatabaseFile
+    has_write_lock: bool = False
+    #: What shows whether a lent transaction has written.
+    change_marks: object = None
 
 
 class SQLite(Dialect):
@@ -48,10 +68,13 @@ class SQLite(Dialect):
                 " in sqlite:////srv/site/site.db, or use memory:// for a queue that does not last."
             )
         self.relative = not os.path.isabs(name)
-        self.path = os.path.realpath(name)
+        self.path = os.path.abspath(name)
         self._durable = durable
         self._shared = not own_engine
-        self._turns = Turns(self.path)
+        self._file: DatabaseFile | None = None
+        self._has_moved = False
+        self._review_at = 0.0
+        self._connecting = threading.local()
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         return {}
@@ -63,79 +86,157 @@ class SQLite(Dialect):
     def fileno(self, raw: Any) -> None:
         return None
 
+    def has_moved(self) -> bool:
+        self._follow_path()
+        has_moved, self._has_moved = self._has_moved, False
+        return has_moved
+
+    def _follow_path(self) -> None:
+        file = self._file
+        if file and monotonic() >= self._review_at and file.has_lost_shm_or_lock():
+            file.is_stale = True
+        if file and not file.is_at(self.path):
+            self._file, self._has_moved, self._review_at = None, True, 0
+            log.warning(
+                "%s or a file beside it was deleted or replaced. Going on with the database that"
+                " this path names now, or with an empty one.",
+                self.path,
+            )
+            file.close_idle()
+
+    def before_connect(self) -> None:
+        if sqlite3.dbapi2.sqlite_version_info < (3, 32):  # it allows only 999 parameters
+            raise SetupError(
+                f"queue-service needs SQLite 3.32 or later, and this Python has"
+                f" {sqlite3.sqlite_version}. Use a newer Python build, PostgreSQL or MySQL."
+            )
+        self._follow_path()
+        self._file = self._connecting.file = DatabaseFile.at(os.path.realpath(self.path))
+        mark_busy(threading.get_ident())
+
     def prepare(self, link: Link) -> None:
+        file = self._connecting.file
+        link.settings = _LinkState(file)
+        mark_busy(link)
+        mark_idle(threading.get_ident())
+        file.add(link)
+        if not file.is_at(self.path):
+            raise DatabaseUnavailable(f"{self.path} was replaced while it was being opened.")
         if hasattr(link.raw, "autocommit"):  # Python 3.12 can hold a transaction open for good
             link.raw.autocommit = True
         link.execute("PRAGMA busy_timeout = 4000").fetchall()
         link.execute(f"PRAGMA synchronous = {'EXTRA' if self._durable else 'OFF'}")
         link.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
-        if not self._is_shared(link):
-            self._use_wal(link)
+        self._review(link, file)
+        if not self._shared:
+            # A short log is soon overwritten in place, which syncs faster than a growing file.
+            link.execute("PRAGMA wal_autocheckpoint = 250").fetchall()
+            # Debian's build would otherwise write zeros over every payload that is deleted.
+            link.execute("PRAGMA secure_delete = FAST").fetchall()
+            link.execute("PRAGMA journal_size_limit = 16777216").fetchall()
+
+    def _review(self, link: Link, file: DatabaseFile) -> None:
+        self._shared = sqlite_journal.review(link, file, self._shared, durable=self._durable)
+        if sqlite_journal.state(file) is Journal.THEIRS or file.wal_id:
+            self._review_at = monotonic() + _REVIEW_INTERVAL
 
     def checkout(self, link: Link, idle_for: float) -> bool:
+        mark_busy(link)
+        file = _state(link).file
+        if link.is_closed or file is not self._file:
+            mark_idle(link)
+            return False
+        if monotonic() < self._review_at:
+            return True
+        if self._shared and sqlite_journal.state(file) is Journal.THEIRS:
+            # A full review reads the file, which can take long under a rollback journal.
+            self._review_at = monotonic() + _REVIEW_INTERVAL
+            sqlite_journal.keep_if_wal(link, file)
+        else:
+            self._review(link, file)
         return True
 
-    def _is_shared(self, link: Link) -> bool:
-        self._shared = self._shared or link.execute(_OTHER_TABLES).fetchall()[0][0] > 0
-        return self._shared
+    def checkin(self, link: Link) -> None:
+        mark_idle(link)
+        file = _state(link).file
+        # SQLite leaves WAL only when no other connection is open, so we then keep none.
+        if file is not self._file or sqlite_journal.state(file) is Journal.LEAVING:
+            file.close_idle()
 
-    def _use_wal(self, link: Link) -> None:
-        """Only for a file that is ours alone, because only our writers take turns.
-
-        Before SQLite 3.51.3, a checkpoint that races another connection's write can lose commits.
-        """
-        if link.execute("PRAGMA journal_mode").fetchall() != [("wal",)]:
-            with self._turns.taken(link.patience):
-                link.execute("PRAGMA journal_mode = WAL").fetchall()
-        # A short log is soon overwritten in place, which syncs faster than a growing file.
-        link.execute("PRAGMA wal_autocheckpoint = 250").fetchall()
-        # Debian's build would otherwise write zeros over every payload that is deleted.
-        link.execute("PRAGMA secure_delete = FAST").fetchall()
-        link.execute("PRAGMA journal_size_limit = 16777216").fetchall()
+    def close(self, link: Link) -> None:
+        _state(link).file.close(link)
 
     def classify(self, error: Exception) -> Trouble:
-        code = getattr(error, "sqlite_errorname", "SQLITE_ERROR").split("_")[1]
-        return _TROUBLES.get(code, Trouble.OTHER)
+        name = getattr(error, "sqlite_errorname", "SQLITE_ERROR")
+        if name == "SQLITE_READONLY_DBMOVED":
+            return Trouble.LOST
+        return _TROUBLES.get(name.split("_")[1], Trouble.OTHER)
 
     def expect_app(self) -> None:
-        self._shared = self._shared or self._durable
+        if self._durable and not self._shared:
+            self._shared, self._review_at = True, 0
 
     def after_fork(self) -> None:
-        self._turns.close()
-        self._turns = Turns(self.path)
+        self._file = None
 
     def take_turn(self, link: Link, patience: float) -> None:
-        self._turns.take(patience)
+        state = _state(link)
+        mark_waiting(link)
+        state.file.write_lock.acquire(patience)
+        state.has_write_lock = True
+        mark_busy(link)
 
     def end_turn(self, link: Link) -> None:
-        self._turns.end()
+        state = _state(link)
+        had_lock, state.has_write_lock = state.has_write_lock, False
+        if had_lock and not state.file.is_inherited:
+            state.file.release_write_lock()
 
     def make_way(self, expected: float = 0) -> None:
-        if self._shared:
+        if self._shared and (file := self._file):
             with suppress(DatabaseBusy):
-                self._turns.make_way(expected)
+                file.write_lock.make_way(expected)
 
     def just_stalled(self) -> bool:
-        return self._turns.just_stalled()
+        file = self._file
+        return file is not None and file.write_lock.just_stalled()
+
+    def can_autocommit(self, link: Link) -> bool:
+        return sqlite_journal.state(_state(link).file) is Journal.OURS
 
     def begin(self, link: Link) -> None:
+        file = _state(link).file
         link.execute("BEGIN IMMEDIATE")
-        self._turns.note_wait()
+        file.write_lock.note_wait()
+        if (journal := sqlite_journal.state(file)) is not Journal.OURS:
+            sqlite_journal.keep_if_wal(link, file)
+            file.keep_write_lock(stop_checkpoints=journal is Journal.LEAVING)
+
+    def after_commit(self, link: Link) -> None:
+        file = _state(link).file
+        if not file.is_at(self.path):
+            raise CommitUnknown(
+                f"{self.path} or its -wal file was deleted or replaced during a commit, which may"
+                " have gone to the old file. Check before you repeat it, or enqueue with a key."
+            )
+        if file.wal_id and sqlite_journal.state(file) is Journal.LEAVING:
+            file.allow_checkpoints()
+            with suppress(sqlite3.Error):  # the commit stands, even on a full disk
+                link.execute("PRAGMA wal_checkpoint").fetchall()
 
     def begin_lent(self, link: Link, longest: float) -> None:
         self.begin(link)
-        self._is_shared(link)  # the app may have added its tables since we connected
-        link.settings = _change_marks(link)
+        _state(link).change_marks = _change_marks(link)
 
     def may_have_written(self, link: Link) -> bool:
-        return link.settings != _change_marks(link)
+        return _state(link).change_marks != _change_marks(link)
 
     def is_intact(self, link: Link) -> bool:
-        return bool(link.raw.in_transaction)
+        return not link.is_closed and bool(link.raw.in_transaction)
 
     def is_same(self, theirs: Transaction) -> bool:
         path: str = theirs.send(self.identity).rows[0][2]
-        return os.path.realpath(path) == self.path
+        return os.path.realpath(path) == os.path.realpath(self.path)
 
     def can_join(self, connection: Connection) -> bool:
         raw: Any = connection.connection.driver_connection
@@ -145,6 +246,13 @@ class SQLite(Dialect):
     def join(self, connection: Connection) -> bool:
         # The driver begins only before plain writes, and a read cannot wait to become a write.
         self.expect_app()
+        current = file_id(self.path)
+        if connection.info.setdefault("queue_service_file", current) != current:
+            connection.invalidate()
+            raise DatabaseUnavailable(
+                f"{self.path} was deleted or replaced, and this connection still had the old file"
+                " open. It is closed now: roll back, and begin the transaction again."
+            )
         raw: Any = connection.connection.driver_connection
         if raw.in_transaction:
             return False
@@ -185,7 +293,14 @@ class SQLite(Dialect):
             version = link.execute("PRAGMA data_version").fetchall()
             yield None if version == seen else []
             seen = version
+            self.checkin(link)
             sleep(_LISTEN_INTERVAL)
+            if not self.checkout(link, _LISTEN_INTERVAL):
+                return
+
+
+def _state(link: Link) -> _LinkState:
+    return cast(_LinkState, link.settings)
 
 
 def _change_marks(link: Link) -> tuple[int, list[Row]]:

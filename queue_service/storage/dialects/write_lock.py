@@ -1,4 +1,7 @@
-"""Our writers of one SQLite file take turns under an OS lock on a file beside it."""
+"""Lets one of our writers at a time use a SQLite file, under an OS lock on a file beside it.
+
+That file also holds a few numbers, the notes, which every process maps into its memory.
+"""
 
 import fcntl
 import mmap
@@ -13,9 +16,11 @@ from typing import Any
 
 from queue_service.errors import DatabaseBusy, DatabaseUnavailable
 
-# The lock file holds a few moments on the monotonic clock, which a host's processes share.
+# These notes are on the monotonic clock, which a host's processes share.
 _ASKED, _STREAK_BEGAN, _ENDED, _LAST_LENGTH, _STALLED = range(5)
-_SIZE = 5 * 8
+#: Who chose the journal mode, and the inodes of the files that were last opened together.
+JOURNAL, DATABASE_INODE, WAL_INODE, SHM_INODE = range(5, 9)
+_SIZE = 9 * 8
 
 _POLL = 0.0005
 #: An app's blocked writer tries again every 25 ms at most until it has waited for 128 ms, then
@@ -23,74 +28,83 @@ _POLL = 0.0005
 _STREAKS, _PAUSES = (0.126, 0.226), (0.027, 0.052, 0.102)
 #: We aim to pause before the first of these, with less margin if the next write knows its length.
 _STREAK, _PLANNED_STREAK = 0.1, 0.118
-#: A turn or a wait of this many seconds may have kept someone from renewing a lease.
+#: A write or a wait of this many seconds may have kept someone from renewing a lease.
 _STALL = 0.5
-#: How long those who were shut out need to get their turn.
+#: How long those who were shut out need to get the lock.
 _RECOVERY = 0.25
 
 
-class Turns:
+class WriteLock:
     def __init__(self, database_path: str) -> None:
         self._database_path = database_path
-        self._gate = threading.Lock()  # stops a thread from taking two turns past a waiting one
-        self._thread_turn = threading.Lock()
+        self._gate = threading.Lock()  # stops a thread from locking twice while another waits
+        self._thread_lock = threading.Lock()
+        self._opening = threading.Lock()
         self._fd = -1
-        self._notes: Any = [0.0] * 5
+        self.notes: Any = [0.0] * (_SIZE // 8)
         self._began = self._ended = 0.0
 
-    def take(self, patience: float) -> None:
-        deadline = monotonic() + patience
-        if self._gate.locked() or not self._thread_turn.acquire(False):
+    def acquire(self, timeout: float) -> None:
+        deadline = monotonic() + timeout
+        if self._gate.locked() or not self._thread_lock.acquire(False):
             self._wait_for_threads(deadline)
         try:
             self._lock_file(deadline)
         except BaseException:
-            self._thread_turn.release()
+            self._thread_lock.release()
             raise
         self._began = monotonic()
-        if not _recent(self._notes[_ENDED], self._pause()):
-            self._notes[_STREAK_BEGAN] = self._began
+        if not _recent(self.notes[_ENDED], self._pause()):
+            self.notes[_STREAK_BEGAN] = self._began
 
-    def end(self) -> None:
+    def release(self) -> None:
         self.note_wait()
-        self._ended = self._notes[_ENDED] = monotonic()
-        self._notes[_LAST_LENGTH] = self._ended - self._began
+        self._ended = self.notes[_ENDED] = monotonic()
+        self.notes[_LAST_LENGTH] = self._ended - self._began
         fcntl.flock(self._fd, fcntl.LOCK_UN)
-        self._thread_turn.release()
+        self._thread_lock.release()
 
     @contextmanager
-    def taken(self, patience: float) -> Iterator[None]:
-        self.take(patience)
+    def held(self, timeout: float) -> Iterator[None]:
+        self.acquire(timeout)
         try:
             yield
         finally:
-            self.end()
+            self.release()
 
     def make_way(self, expected: float = 0) -> None:
         """If another write would make our streak too long, keep all our writers out for a while."""
         if self._is_streak_long(expected):
-            with self.taken(_STREAK):
+            with self.held(_STREAK):
                 if self._is_streak_long(expected):
-                    sleep(max(0, self._notes[_ENDED] + self._pause() - monotonic()))
-                    self._began = self._notes[_STREAK_BEGAN] = monotonic()
+                    sleep(max(0, self.notes[_ENDED] + self._pause() - monotonic()))
+                    self._began = self.notes[_STREAK_BEGAN] = monotonic()
 
     def note_wait(self) -> None:
         if monotonic() - self._began > _STALL:
-            self._notes[_STALLED] = monotonic()
+            self.notes[_STALLED] = monotonic()
 
     def just_stalled(self) -> bool:
-        return _recent(self._notes[_STALLED], _RECOVERY)
+        return _recent(self.notes[_STALLED], _RECOVERY)
+
+    def is_deleted(self) -> bool:
+        return self._fd >= 0 and not os.fstat(self._fd).st_nlink
+
+    def open(self) -> None:
+        with self._opening:
+            if self._fd < 0:
+                self._open()
 
     def close(self) -> None:
         if self._fd >= 0:
             self._close_file()
 
     def _pause(self) -> float:
-        streak = self._notes[_ENDED] - self._notes[_STREAK_BEGAN]
+        streak = self.notes[_ENDED] - self.notes[_STREAK_BEGAN]
         return _PAUSES[bisect(_STREAKS, streak)]
 
     def _is_streak_long(self, expected: float) -> bool:
-        notes = self._notes
+        notes = self.notes
         streak: float = monotonic() - notes[_STREAK_BEGAN]
         room = _PLANNED_STREAK - expected if expected else _STREAK - notes[_LAST_LENGTH]
         return streak > room and _recent(notes[_ENDED], self._pause())
@@ -99,40 +113,43 @@ class Turns:
         if not self._gate.acquire(timeout=max(0, deadline - monotonic())):
             raise self._busy()
         try:
-            if not self._thread_turn.acquire(timeout=max(0, deadline - monotonic())):
+            if not self._thread_lock.acquire(timeout=max(0, deadline - monotonic())):
                 raise self._busy()
         finally:
             self._gate.release()
 
     def _lock_file(self, deadline: float) -> None:
         if self._fd < 0:
-            self._open()
-        if self._ended == self._notes[_ENDED] and _recent(self._notes[_ASKED], 4 * _POLL):
-            sleep(2 * _POLL)  # the last turn was ours, and another process is waiting
+            self.open()
+        if self._ended == self.notes[_ENDED] and _recent(self.notes[_ASKED], 4 * _POLL):
+            sleep(2 * _POLL)  # we wrote last, and another process is waiting
         while True:
             try:
                 return fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 if monotonic() > deadline:
                     raise self._busy() from None
-                self._notes[_ASKED] = monotonic()
+                self.notes[_ASKED] = monotonic()
                 sleep(_POLL)
 
     def _open(self) -> None:
         path = f"{self._database_path}-qs-lock"
+        fd = -1
         try:
-            database = os.stat(self._database_path)
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
             # Whoever may write the database may lock it, even if root's crontab came first.
-            with suppress(PermissionError):
+            with suppress(PermissionError, FileNotFoundError):
+                database = os.stat(self._database_path)
                 os.fchmod(fd, database.st_mode & 0o666)
                 os.fchown(fd, database.st_uid if os.geteuid() == 0 else -1, database.st_gid)
             if os.fstat(fd).st_size < _SIZE:
-                os.pwrite(fd, bytes(_SIZE), 0)
+                os.write(fd, bytes(_SIZE))
             # Mapped apart from `fd`: a map keeps its file open, and with it any lock, in a fork.
             with open(path, "r+b") as notes:
-                self._notes = memoryview(mmap.mmap(notes.fileno(), _SIZE)).cast("d")
+                self.notes = memoryview(mmap.mmap(notes.fileno(), _SIZE)).cast("d")
         except OSError as error:
+            if fd >= 0:
+                os.close(fd)
             raise DatabaseUnavailable(
                 f"Cannot use {path}: {error.strerror}. Let this user write to it and its folder."
             ) from None
