@@ -84,7 +84,7 @@ def test_the_lines_of_the_crontab_run_silently_in_an_empty_environment(site, que
 @pytest.mark.parametrize(
     "name",
     [
-        *("systemd/queue-service.service", "systemd/queue-service-cron.service"),
+        *("systemd/queue-service.service", "systemd/queue-service-cron@.service"),
         *("Dockerfile", "compose.yaml", *MANIFESTS),
     ],
 )
@@ -105,6 +105,24 @@ def test_a_daemon_is_not_killed_before_it_can_put_its_items_back(read, name):
     command = command_in(name, read(name))
     setting = r"(?:TimeoutStopSec=|stop_grace_period: |terminationGracePeriodSeconds: )(\d+)"
     assert int(re.search(setting, read(name))[1]) > int(command[command.index("--grace") + 1]) + 10
+
+
+@pytest.mark.only("sqlite")
+def test_a_slow_item_under_a_timer_holds_up_no_hook(site, queue, read):
+    """A timer does not start a unit that is still running, so each run needs a unit of its own."""
+    starter = command_in(".service", read("systemd/queue-service-cron.service"))
+    assert starter[:3] == ["systemctl", "start", "--no-block"]
+    unit = starter[3].replace("@${INVOCATION_ID}.", "@.")
+    assert yaml.safe_load(read(MANIFESTS[0]))["spec"]["concurrencyPolicy"] == "Allow"
+
+    site.write("""
+        service.cron(name="hook")(lambda: note("hook"))
+        service.worker("q")(lambda data: (note(data), wait_for("never")))
+    """)
+    queue.create_item("slow")
+    for notes in (["hook", "slow"], ["hook", "slow", "hook"]):
+        site.start(*command_in(unit, read(f"systemd/{unit}")), app=False)
+        assert site.wait_for_notes(len(notes)) == notes
 
 
 def test_systemd_accepts_the_units(read, tmp_path):
@@ -144,9 +162,10 @@ def test_what_the_dockerfile_copies_is_enough_to_build_the_package(tmp_path):
     assert (tmp_path / "srv/site/jobs.py").is_file()
 
 
-def test_nothing_runs_as_root(read):
+def test_the_app_never_runs_as_root(read):
     assert re.search(r"^USER [1-9]\d*$", read("Dockerfile"), re.MULTILINE)
     for unit in (DEPLOY / "systemd").glob("*.service"):
-        assert "\nUser=site\n" in unit.read_text()
+        text = unit.read_text()
+        assert "\nUser=site\n" in text or command_in(unit.name, text)[0] == "systemctl"
     for name in MANIFESTS:
         assert pod(read(name))["securityContext"]["runAsNonRoot"]
