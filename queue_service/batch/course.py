@@ -114,11 +114,11 @@ class Course:
     @classmethod
     def cancel(cls, tx: Transaction, batch_id: int) -> bool:
         """Deleting the item ends its lease, so a step in flight is rolled back."""
-        items.remove(tx, [cls.load(tx, batch_id).batch.item_id])
+        batches.remove_item(tx, cls.load(tx, batch_id).batch, RESERVED)
         course = cls.load(tx, batch_id, lock=True)
         if course.batch.state != "running":
             return False
-        items.remove(tx, [course.batch.item_id])  # another one, if it was resumed just now
+        batches.remove_item(tx, course.batch, RESERVED)  # another one, if it was resumed just now
         course._save(tx, "cancelled")
         return True
 

@@ -78,7 +78,10 @@ def delete(service: QueueService, *ids: int, queue: str | None = None) -> int:
 
 
 def _remove(tx: Transaction, queue: str, ids: list[int]) -> int:
-    return item_store.remove(tx, ids) + failures.discard(tx, queue, ids)
+    # After a TRUNCATE, a queued item can have the id of a failed one, which is the one shown.
+    failed = {item_id for portion in failures.portions(tx, queue, ids) for item_id in portion}
+    queued = [item_id for item_id in ids if item_id not in failed]
+    return item_store.remove(tx, queued) + failures.discard(tx, queue, ids)
 
 
 def _locate(

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from sqlalchemy import bindparam, case, select
 
 from queue_service.storage import failures
+from queue_service.storage import items as item_store
 from queue_service.storage.sql import NOW, as_bytes, delete_by_id, number, update_by_id, values_of
 from queue_service.storage.tables import batches, items
 from queue_service.storage.transaction import Transaction
@@ -56,6 +57,7 @@ _IS_OLD = _c.ended.between(1, NOW - number("age")) & (
 _OLD = select(_c.id).where(_IS_OLD).limit(number("limit"))
 _DISCARD = update_by_id(batches).where(_THIS, _IS_OLD).values(state=_DISCARDED)
 _REMOVE = delete_by_id(batches).where(_THIS)
+_ITEM = select(items.c.queue, as_bytes(items.c.data)).where(items.c.id == number("item_id"))
 _ITEM_ERRORS = select(as_bytes(items.c.errors)).where(items.c.id == number("item_id"))
 
 
@@ -84,6 +86,13 @@ def newest(tx: Transaction, limit: int, offset: int) -> list[StoredBatch]:
 
 def save(tx: Transaction, batch: StoredBatch) -> None:
     tx.run(_SAVE, batch_id=batch.id, over=int(batch.state != "running"), **batch._asdict())
+
+
+def remove_item(tx: Transaction, batch: StoredBatch, queue_prefix: str) -> None:
+    """After a TRUNCATE, another item may have its id. Its own has the batch's id in its payload."""
+    for queue, data in tx.rows(_ITEM, item_id=batch.item_id):
+        if queue.startswith(queue_prefix) and bytes(data).startswith(b"[%d," % batch.id):
+            item_store.remove(tx, [batch.item_id])
 
 
 def last_attempt_error(tx: Transaction, item_id: int) -> str:

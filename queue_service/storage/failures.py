@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import bindparam, func, insert, select
+from sqlalchemy import bindparam, func, insert, select, update
 
 from queue_service.storage import items as item_store
 from queue_service.storage import keys, leases
@@ -53,6 +53,11 @@ _KEEP = insert(failures).from_select(
     [*_CARRIED, "failed"],
     using_index(select(*(_i[name] for name in _CARRIED), NOW).where(among(_i.id, "ids")), items),
 )
+_FAILED_IDS = using_index(select(_f.id).where(among(_f.id, "ids")), failures)
+_QUEUED_IDS = using_index(select(_i.id).where(among(_i.id, "ids")), items)
+_HIGHEST_ID = select(func.max(_f.id))
+_RENUMBER = update(failures).where(_f.id == number("old")).values(id=_f.id + number("offset"))
+_LAST_SERIAL = "SELECT pg_sequence_last_value(pg_get_serial_sequence('qs_items', 'id')::regclass)"
 _OF_QUEUE = (_f.queue == bindparam("queue")) & among(_f.id, "ids")
 _TO_RETRY = using_index(
     select(_f.id, _f.precedence, _f.created, _f.item_key, as_bytes(_f.errors), as_bytes(_f.data))
@@ -101,13 +106,16 @@ def charge(tx: Transaction, token: int, charges: Sequence[Charge]) -> list[Charg
             suspect=int(killer),
         )
     if failed := [charge.item_id for charge in held if charge.delay is None]:
+        # After a TRUNCATE, ids are used again. An older failure then gets one that is free.
+        for old in tx.column(_FAILED_IDS, ids=failed):
+            tx.run(_RENUMBER, old=old, offset=max(*failed, *tx.column(_HIGHEST_ID)))
         tx.run(_KEEP, ids=failed)
         item_store.remove(tx, failed)
     return held
 
 
 def retry(tx: Transaction, queue: str, ids: list[int]) -> int:
-    """Queue failed items afresh under their own ids. One whose key has a twin merges with it."""
+    """Queue failed items afresh under their own ids if those are free. Twins merge by key."""
     for portion in portions(tx, queue, ids):
         _restore(tx, queue, tx.rows(_TO_RETRY, queue=queue, ids=portion))
     tx.database.dialect.announce(tx)
@@ -120,10 +128,26 @@ def _restore(tx: Transaction, queue: str, rows: list[Row]) -> None:
     names = ("id", "precedence", "created", "item_key", "errors", "data")
     plain = [row for row in rows if row[3] is None]
     keyed = sorted({row[3]: row for row in reversed(rows) if row[3] is not None}.values())
-    if plain:
-        tx.load(items, shared, _as_columns(names, plain))
-    if keyed:
-        keys.add(tx, shared, _as_columns(names, keyed))
+    taken = _taken_ids(tx, [row[0] for row in rows])
+    for renumbered in (False, True):
+        for group in (plain, keyed):
+            if chosen := [row for row in group if (row[0] in taken) == renumbered]:
+                columns = _as_columns(names, chosen)
+                if renumbered:
+                    del columns["id"]
+                if group is plain:
+                    tx.load(items, shared, columns)
+                else:
+                    keys.add(tx, shared, columns)
+
+
+def _taken_ids(tx: Transaction, ids: list[int]) -> set[int]:
+    """Those that another item has, or will get, because ids have started anew."""
+    taken = set(tx.column(_QUEUED_IDS, ids=ids)) if ids else set()
+    if tx.driver.name == "postgresql":  # the others move their counter past an id that is given
+        last = tx.send(_LAST_SERIAL).rows[0][0] or 0
+        taken.update(item_id for item_id in ids if item_id > last)
+    return taken
 
 
 def discard(tx: Transaction, queue: str, ids: list[int]) -> int:
