@@ -38,7 +38,7 @@ def is_current(tx: Transaction) -> bool:
 
 
 def upgrade(connection: Connection, revision: str = "head") -> None:
-    from alembic import command
+    from alembic import command, context, op
     from alembic.config import Config
 
     package = Path(__file__).parent.parent
@@ -47,4 +47,10 @@ def upgrade(connection: Connection, revision: str = "head") -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(scripts).replace("%", "%%"))
     with _ALEMBIC_CONTEXT:
-        command.upgrade(config, revision)
+        # We may be inside one of the app's own revisions, which needs those globals back.
+        theirs = [(vars(module), vars(module).copy()) for module in (context, op)]
+        try:
+            command.upgrade(config, revision)
+        finally:
+            for namespace, before in theirs:
+                namespace.update(before)

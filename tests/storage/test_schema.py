@@ -3,7 +3,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import MetaData, inspect, text
@@ -22,8 +24,8 @@ def execute(engine, *statements):
 
 
 def alembic(url, *arguments):
-    command = [BIN / "alembic", "-x", f"url={url}", *arguments]
-    subprocess.run(command, cwd=ROOT, check=True)
+    words = [BIN / "alembic", "-x", f"url={url}", *arguments]
+    subprocess.run(words, cwd=ROOT, check=True)
 
 
 def test_the_code_knows_the_latest_revision():
@@ -131,3 +133,27 @@ def test_importing_and_using_it_loads_nothing_heavy(url, service):
         "print({'alembic', 'apscheduler', 'flask', 'rich', 'sqlalchemy.orm'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_first_enqueue_may_be_in_a_revision_of_the_apps_own_alembic(url, engine, queue, tmp_path):
+    (tmp_path / "versions").mkdir()
+    (tmp_path / "env.py").write_text(
+        "from alembic import context\n"
+        "context.configure(connection=context.config.attributes['connection'])\n"
+        "context.run_migrations()\n"
+    )
+    for name, earlier in [("a", None), ("b", "a")]:
+        (tmp_path / "versions" / f"{name}.py").write_text(
+            "from alembic import context, op\n"
+            f"revision, down_revision = {name!r}, {earlier!r}\n"
+            "def upgrade():\n"
+            "    queue = context.config.attributes['queue']\n"
+            "    queue.create_item(revision, connection=op.get_bind())\n"
+            "    op.execute(f'CREATE TABLE {revision} (n INTEGER)')\n"
+        )
+    with engine.begin() as connection:
+        config = Config(attributes={"connection": connection, "queue": queue})
+        config.set_main_option("script_location", str(tmp_path))
+        command.upgrade(config, "head")
+    assert {"a", "b"} <= set(inspect(engine).get_table_names())
+    assert [item.data for item in queue.claim_items(5)] == ["a", "b"]
