@@ -21,6 +21,7 @@ from queue_service.batch.sources import BadRow, Page, Source, SourceError, Surro
 from queue_service.errors import UsageError
 
 _DELIMITERS = ",;\t"
+_LONGEST_ROW = 2**22
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\s]*', re.IGNORECASE)
 #: Text is decoded in blocks. To tell in which row bad bytes are, they are marked with this.
 _UNDECODABLE = "\ud800"
@@ -85,7 +86,7 @@ class CsvRows(Source[CsvRow]):
     def start(self, around: Surroundings) -> tuple[Any, int]:
         """Goes through the whole file, so that a broken one is refused before any row is used."""
         with self._opened(around) as file:
-            stamp, digest = _stamp(file), _digest(file)
+            stamp = _stamp(file)
             named = self._skip_preamble(file)
             top = file.tell()
             sample = file.read(csv.field_size_limit())
@@ -96,6 +97,9 @@ class CsvRows(Source[CsvRow]):
             file.seek(top)
             records = self._records(file, layout.delimiter, 1)
             total = sum(1 for cells in islice(records, layout.row, None) if width(cells))
+            digest = _digest(file)
+            if _stamp(file) != stamp:
+                raise SourceError(f"{self._path} changed while it was read. Resume the batch.")
         if layout.doubt and not (layout.names and self._missing(layout.names)):
             raise SourceError(f"{self._path} cannot be read: {layout.doubt}.")
         keys = self._keys(layout.names, layout.row)
@@ -154,16 +158,23 @@ class CsvRows(Source[CsvRow]):
         if file.read(1) != "\ufeff":
             file.seek(0)
         top = file.tell()
-        if named := _SEPARATOR_LINE.fullmatch(file.readline()):
+        if named := _SEPARATOR_LINE.fullmatch(file.readline(_LONGEST_ROW)):
             return named[1]
         file.seek(top)
         return None
 
     def _records(self, file: TextIO, delimiter: str, row: int) -> Iterator[list[str]]:
         """`row` is the number that a spreadsheet shows for the next one."""
+        room = _LONGEST_ROW
 
         def lines() -> Iterable[str]:
-            for line in iter(file.readline, ""):  # iterating over the file would disable `tell`
+            nonlocal room
+            while line := file.readline(room + 1):  # iterating over the file would disable `tell`
+                if (room := room - len(line)) < 0:
+                    raise SourceError(
+                        f"{self._path}, row {row}, has over {_LONGEST_ROW:,} characters. Check"
+                        " that it is a CSV file, with a line for each row."
+                    )
                 if _UNDECODABLE in line:
                     raise self._wrong_encoding(row)
                 yield line
@@ -171,7 +182,7 @@ class CsvRows(Source[CsvRow]):
         try:
             for cells in csv.reader(lines(), delimiter=delimiter, strict=True):
                 yield cells
-                row += 1
+                row, room = row + 1, _LONGEST_ROW
         except csv.Error as error:
             cause = "an unclosed quote, or text after a closing quote"
             if "limit" in str(error):
@@ -237,6 +248,7 @@ def _stamp(file: TextIO) -> str:
 
 
 def _digest(file: TextIO) -> str:
-    """Call it before anything is read, and seek afterwards."""
+    """Seek afterwards."""
+    file.seek(0)
     binary: Any = file.buffer
     return hashlib.file_digest(binary, "sha256").hexdigest()

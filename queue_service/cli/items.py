@@ -126,7 +126,12 @@ def show(locator: Locator, item_id: int, queue: str | None, as_json: bool) -> No
 
 def _lines(codec: Codec) -> Iterator[Any]:
     remedy = "Nothing was added. Give one JSON value on each line, in UTF-8."
-    for number, line in enumerate(sys.stdin.buffer, 1):
+    longest = 8 * codec.limit + 1000  # escapes and spaces make a line longer than its payload
+    for number, line in enumerate(iter(lambda: sys.stdin.buffer.readline(longest), b""), 1):
+        if len(line) == longest:
+            raise PayloadError(
+                f"Line {number} is too long: a payload has at most {codec.limit:,} bytes. {remedy}"
+            )
         if text := line.removeprefix(codecs.BOM_UTF8).strip():
             yield _read(codec, text, f"Line {number}", remedy)
 

@@ -12,6 +12,10 @@ import msgspec
 from queue_service.errors import PayloadError, UsageError
 
 DEFAULT_LIMIT = 2**20
+#: How deep a payload may be nested. A worker can decode several times as much.
+DEEPEST = 200
+_TOO_DEEP = f"it is nested more than {DEEPEST} levels deep"
+_AS_BRACKETS = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b'[]{}"'))
 _REMEDY = (
     "Use JSON values (string keys, finite numbers), or give the queue a type that describes it."
 )
@@ -54,7 +58,9 @@ class Codec:
         """`place` names the value in errors. A number is its index among many."""
         try:
             payload = _encode(value)
-            if len(payload) <= self.limit and (self._decode(payload) == value) is True:
+            size = len(payload)
+            fits = size <= self.limit and (size <= 2 * DEEPEST or not _is_too_deep(payload))
+            if fits and (self._decode(payload) == value) is True:
                 return payload
         except Exception:
             pass
@@ -79,6 +85,8 @@ class Codec:
                 f"{place} takes {len(payload):,} bytes, and the limit is {self.limit:,}. Store it"
                 " elsewhere and enqueue its id, or raise max_payload."
             )
+        if _is_too_deep(payload):
+            raise PayloadError(f"{place} cannot be stored: {_TOO_DEEP}. Flatten it.")
         try:
             change = _first_change(value, self._decode(payload), place)
         except Exception as error:
@@ -95,9 +103,30 @@ class Codec:
         return self.kind.__name__ if isinstance(self.kind, type) else str(self.kind)
 
 
+def _is_too_deep(payload: bytes) -> bool:
+    """Works on the JSON text, which is much quicker than walking through the value."""
+    if not (_may_have_many(payload, b"[") or _may_have_many(payload, b"{")):
+        return False
+    if b"\\" in payload:
+        payload = payload.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = payload.translate(*_AS_BRACKETS).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])  # without those in strings
+    for levels_left in range(DEEPEST, 0, -1):
+        if len(brackets) <= 2 * levels_left:
+            return False
+        brackets = brackets.replace(b"[]", b"")  # the innermost level
+    return bool(brackets)
+
+
+def _may_have_many(payload: bytes, bracket: bytes) -> bool:
+    """Finding one byte is far quicker than counting it, so long text costs next to nothing."""
+    first = payload.find(bracket)
+    return first >= 0 and payload.count(bracket, first, payload.rfind(bracket) + 1) > DEEPEST // 2
+
+
 def _reason(error: Exception, place: str = "data") -> str:
     if isinstance(error, RecursionError):
-        return "it is nested too deeply, or contains itself"
+        return f"{_TOO_DEEP}, or contains itself"
     known = isinstance(error, msgspec.MsgspecError | TypeError | ValueError)
     return (str(error) if known else repr(error)).replace("`$", f"`{place}")[:500]
 

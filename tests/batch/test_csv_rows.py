@@ -2,6 +2,7 @@ import csv
 import io
 import os
 import shutil
+import tracemalloc
 
 import msgspec
 import pytest
@@ -217,3 +218,22 @@ def test_a_batch_finds_its_file_from_anywhere_and_refuses_it_once_changed(
     assert seen == list(range(10, 99))
     [error] = service.batch_errors(batch_id)
     assert str(error).startswith("row 91: The row has extra cells")
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("start", "filler", "row"),
+    [("", "x", 1), ("a,b\n1,2\n", "xyz" * 9 + ",", 3), ("a\n", '"' + "x" * 99 + '\n",', 2)],
+    ids=["no line end", "long row", "row of many lines"],
+)
+def test_a_huge_row_is_refused_in_little_memory(run, tmp_path, start, filler, row):
+    path = tmp_path / "huge.csv"
+    path.write_text(start + filler * (40_000_000 // len(filler)))
+    tracemalloc.start()
+    try:
+        progress = run(lambda context: context.each(CsvRows(path), id))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert f"row {row}, has over 4,194,304 characters" in progress.error
+    assert peak < 30_000_000

@@ -120,3 +120,15 @@ def test_users_text_never_reaches_the_terminal_as_a_control_sequence(service, ad
         output = command(service, *words, input="n\n").output
         assert "[bold]x" in output
         assert not set(output) & set("\x1b\x9b\u202e")
+
+
+def test_enqueue_refuses_a_huge_line_without_reading_it_all(site, queue, tmp_path):
+    site.write()
+    with open(tmp_path / "huge", "wb+", buffering=0) as huge:
+        huge.write(b"1\n")
+        huge.truncate(200 * 2**20)
+        huge.seek(0)
+        done = site.run("queue-service", "enqueue", "q", stdin=huge)
+        assert huge.tell() < 20 * 2**20
+    assert (done.returncode, queue.number_of_items()) == (2, 0)
+    assert "Line 2 is too long" in done.stderr

@@ -195,3 +195,23 @@ def test_whatever_a_type_raises_as_it_is_built_fails_only_that_item(service):
     service.queue("q").create_items([{"name": "withdrawn"}, {"name": "basic"}])
     assert service.queue("q", Plan).claim_item().data == Plan("basic")
     assert "KeyError" in service.queue("q", Plan).failed_items()[0].error
+
+
+def nested(depth, wrap):
+    value = 0
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    "wrap", [lambda v: [v], lambda v: {"]}": v}, lambda v: ["\\", '"]', v, "[{"], lambda v: (v,)]
+)
+def test_a_payload_is_nested_at_most_200_deep(service, queue, wrap):
+    for depth in (201, 900, 5000):
+        with pytest.raises(PayloadError, match="200 levels"):
+            queue.create_item(nested(depth, wrap))
+    queue.create_items([nested(200, wrap), [wrap(0)] * 1000, "[" * 1000])
+    service.worker("q")(lambda data: None)
+    assert service.run_queues().processed == 3
