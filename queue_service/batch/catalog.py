@@ -15,7 +15,13 @@ from queue_service.batch.position import Call
 from queue_service.errors import UsageError
 from queue_service.queues.names import check_name
 from queue_service.queues.payloads import Codec
-from queue_service.runner.functions import TRANSACTIONAL, Function, examine, resolve_type
+from queue_service.runner.functions import (
+    TRANSACTIONAL,
+    Function,
+    examine,
+    resolve_type,
+    signature_of,
+)
 
 T = TypeVar("T")
 Named = str | Callable[..., Any]
@@ -28,7 +34,7 @@ class Operation:
         self.name, self.function, self._limit = name, function, limit
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"{name} is a generator. Set context.finished instead of yielding.")
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         try:
             self._signature.bind_partial(None)
         except TypeError:
@@ -116,7 +122,7 @@ class Catalog:
 
     def add_callback(self, function: Callable[..., Any], name: str | None) -> None:
         name = self._new_name(function, name)
-        self.callbacks[name] = examine(function, TRANSACTIONAL, takes_data=True)
+        self.callbacks[name] = examine(function, TRANSACTIONAL, takes_data=True, typed=False)
         self._names[function] = name
 
     def operation(self, wanted: Named) -> Operation:

@@ -23,7 +23,7 @@ from queue_service.batch.progress import RowError
 from queue_service.batch.search import find_bad_rows
 from queue_service.batch.sources import BadRow, Page, Source, SourceError, Surroundings
 from queue_service.queues.tracebacks import headline, storable
-from queue_service.runner.calls import call_user
+from queue_service.runner.calls import BodyNotRun, call_user
 from queue_service.runner.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.storage import deferred
 from queue_service.storage.batch_entries import VISITED
@@ -203,7 +203,8 @@ class Chunk:
         return done
 
     def _raise_unless_of_row(self, error: Exception) -> None:
-        if isinstance(error, Requeue | SuspendQueue) or is_passing(self._step.lent.database, error):
+        database = self._step.lent.database
+        if isinstance(error, Requeue | SuspendQueue | BodyNotRun) or is_passing(database, error):
             raise error
 
     def _replay(self, replay: Replay) -> ChunkEnded:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ from queue_service.batch.results import Results
 from queue_service.batch.sources import Source, as_source
 from queue_service.errors import UsageError
 from queue_service.queues.names import check_integer
+from queue_service.runner.functions import signature_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -86,6 +88,11 @@ class Context:
             raise UsageError("context.each was called twice. Give each source its own operation.")
         if max_errors is not None:
             check_integer(max_errors, "max_errors", 0)
+        try:
+            with suppress(ValueError):  # some built-in functions have no signature
+                signature_of(function, follow_wrapped=False).bind(None)
+        except TypeError as error:
+            raise UsageError(f"context.each needs a function of one row: {error}.") from None
         self._step.chunk = chunk = Chunk(self._step, as_source(source), max_errors)
         try:
             chunk.run(function)

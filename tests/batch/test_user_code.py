@@ -1,5 +1,6 @@
 """Whatever an operation, a callback or a row's function does, the batch's outcome is true."""
 
+import asyncio
 from contextvars import ContextVar
 
 import pytest
@@ -82,3 +83,16 @@ def test_a_fork_never_goes_on_with_the_batch(site, leave):
     """)
     done = site.run("queue-service", "batch", "run", "rows", "--finished", "report", timeout=30)
     assert (done.returncode, site.notes()) == (0, ["0", "1", "2", "once", "True"])
+
+
+@pytest.mark.parametrize("function", [generator, async_generator, *UNRUNNABLE, lambda: None, None])
+def test_a_row_function_whose_body_cannot_run_fails_the_batch_and_no_row(run, function):
+    progress = run(lambda context: context.each(range(3), function, max_errors=None))
+    assert (progress.state, progress.error_count) == ("failed", 0)
+
+
+def test_an_async_operation_cannot_skip_the_rows_of_an_async_function(run):
+    async def operation(context):
+        context.each(range(3), asyncio.sleep, max_errors=None)
+
+    assert "plain def" in run(operation).error

@@ -1,8 +1,12 @@
+import sys
 from collections import deque
 from datetime import UTC, datetime
+from typing import Any
 from uuid import UUID
 
 import pytest
+from sqlalchemy import Connection
+from sqlalchemy.orm import Session
 
 from queue_service import Fail, Item, PayloadError, Queue, QueueService, SetupError, UsageError
 
@@ -115,3 +119,80 @@ def test_a_runner_goes_through_the_methods_of_a_queue_subclass(url):
         report = service.run_queues()
     assert seen == ["fatal", "flaky", "flaky", "fine"]
     assert (report.processed, work.queue.failed) == (1, ["fatal", "flaky"])
+
+
+def only_a_session(session): ...
+def typed_session(session: Session): ...
+def optional_connection(connection: Connection | None = None): ...
+def unresolved_session(session: "OnlyForTypeCheckers"): ...  # noqa: F821
+def any_connection(connection: Any, item=None): ...
+def renamed_session(db: Session): ...
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(only_a_session, typed_session, optional_connection),
+        *(unresolved_session, any_connection, renamed_session),
+    ],
+)
+def test_a_session_in_the_place_of_the_data_is_refused(service, function):
+    for register in (service.worker("q"), service.batch_finished):
+        with pytest.raises(UsageError, match="before it"):
+            register(function)
+
+
+def test_data_may_be_called_session_if_its_type_shows_that_it_is_data(service):
+    @service.worker("q")
+    def expire(session: UUID):
+        assert session == UUID(int=1)
+
+    expire.queue.create_item(UUID(int=1))
+    assert service.run_queues().processed == 1
+
+
+TYPE_CHECKED_APP = """
+from typing import TYPE_CHECKING
+import email
+
+if TYPE_CHECKING:
+    import email.nowhere
+    from datetime import datetime
+    from sqlalchemy.orm import Session
+    from queue_service import BatchOutcome, Context, Item
+
+@service.worker("q")
+def work(data: list[int], item: Item[int], session: Session | None) -> datetime:
+    seen.append(data)
+
+@service.cron()
+def hook(tick: datetime, session: Session):
+    seen.append("hook")
+
+@service.operation
+def operate(context: Context, pair: tuple[int, int], other: email.nowhere.Text):
+    seen.append(pair)
+
+@service.update("shop", 1)
+def update(context: Context): ...
+
+@service.batch_finished
+def report(outcome: BatchOutcome, session: Session):
+    seen.append(outcome.success)
+
+def untyped(data: list[datetime]): ...
+"""
+
+
+@pytest.mark.parametrize("first_line", ["from __future__ import annotations", ""])
+def test_annotations_may_name_what_is_imported_for_type_checks_only(service, first_line):
+    if not first_line and sys.version_info < (3, 14):
+        pytest.skip("annotations are evaluated at once before Python 3.14")
+    app = {"service": service, "seen": []}
+    exec(first_line + TYPE_CHECKED_APP, app)
+    service.queue("q").create_item([1])
+    service.batch("T", finished="report").add_operation("operate", (1, 2), "x").start()
+    assert service.run_cron().ok
+    assert sorted(map(str, app["seen"])) == ["(1, 2)", "True", "[1]", "hook"]
+    with pytest.raises(UsageError, match="cannot be found"):
+        service.worker("other")(app["untyped"])
