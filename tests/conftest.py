@@ -13,7 +13,7 @@ from sqlalchemy import create_engine, text
 
 from queue_service import QueueService
 from queue_service.times import micros
-from tests.support.servers import SERVERS
+from tests.support.servers import DRIVERS, SERVERS, with_driver
 from tests.support.site import Site
 
 BACKENDS = ("sqlite", *SERVERS)
@@ -37,7 +37,12 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("only")
-        metafunc.parametrize("backend", only.args if only else BACKENDS)
+        backends = only.args if only else BACKENDS
+        if "driver" in metafunc.fixturenames:
+            pairs = [(name, driver) for name in backends for driver in DRIVERS[name]]
+            metafunc.parametrize(("backend", "driver"), pairs)
+        else:
+            metafunc.parametrize("backend", backends)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -86,6 +91,12 @@ def new_url(server, tmp_path):
 @pytest.fixture
 def url(new_url):
     return new_url()
+
+
+@pytest.fixture
+def driver_url(url, driver):
+    """A test that uses this runs once with each of a server's drivers."""
+    return with_driver(url, driver)
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from time import monotonic, sleep
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
@@ -19,8 +19,9 @@ from queue_service.errors import (
     SetupError,
 )
 from queue_service.storage import joining, schema, urls
-from queue_service.storage.dialects.base import Trouble
-from queue_service.storage.lent import Lender, LentTransaction
+from queue_service.storage.dialects.base import ABANDONED_AFTER, Trouble
+from queue_service.storage.lender import Lender
+from queue_service.storage.lent import LentTransaction
 from queue_service.storage.links import Link, Links
 from queue_service.storage.transaction import JoinedTransaction, OwnTransaction, Transaction
 
@@ -55,6 +56,10 @@ class Database:
         self._driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
         #: Callers' engines that are known to reach this database.
         self.known_engines: WeakSet[Engine] = WeakSet([self.engine])
+        self._sameness: WeakKeyDictionary[Engine, bool] = WeakKeyDictionary()
+        #: Equal only for two that are sure to be one database. Equal URLs are not enough, because
+        #: an app's engine may lead elsewhere through its `connect_args`, `creator` or listeners.
+        self.key = self.engine.url if self.dialect.own_engine else self.engine.pool
 
     def __str__(self) -> str:
         return urls.display(self.engine.url)
@@ -62,6 +67,26 @@ class Database:
     def close(self) -> None:
         self.links.close()
         self._links_to_lend.close()
+
+    def is_same(self, other: "Database") -> bool:
+        """Whether both have one URL, and it leads to the same tables."""
+        if other is self or other.key == self.key:
+            return True
+        if other.engine.url != self.engine.url:
+            return False
+        if other.engine not in self._sameness:
+            ours, theirs = (
+                each._run(lambda tx: tx.send(self.dialect.identity).rows[0], _Mode.READ, PATIENCE)
+                for each in (self, other)
+            )
+            self._sameness[other.engine] = ours == theirs
+        return self._sameness[other.engine]
+
+    def terminate(self, label: int) -> None:
+        """Try to end the lent transaction with this label, and its query, in any process."""
+        if not self.dialect.single_writer:
+            with suppress(DatabaseError):
+                self._run(lambda tx: self.dialect.terminate(tx, label), _Mode.READ, RUNNER_PATIENCE)
 
     def retarget(self, target: urls.Target) -> Callable[[], None]:
         """For tests: become another database in place, until the returned function is called."""
@@ -130,6 +155,7 @@ class Database:
     def migrate(self) -> None:
         with self.altering_schema() as connection:
             if not schema.is_current(JoinedTransaction(self, connection)):
+                joining.require_untranslated(connection)
                 schema.upgrade(connection)
 
     @contextmanager
@@ -199,15 +225,16 @@ class Database:
                 raise self._bad_option(error) from None
             raise self._unreachable(str(error).strip().partition("\n")[0]) from None
 
-    def begin_lent(self, longest: float, expected: float) -> Link:
+    def begin_lent(self, longest: float, expected: float, label: int) -> Link:
         """A link in a new transaction, with the turn to write. The borrower ends both."""
-        return self._retry(lambda: self._begin_lent(longest, expected), PATIENCE)
+        return self._retry(lambda: self._begin_lent(longest, expected, label), PATIENCE)
 
-    def _begin_lent(self, longest: float, expected: float) -> Link:
+    def _begin_lent(self, longest: float, expected: float, label: int) -> Link:
         link = self.connect(RUNNER_PATIENCE, to_lend=True)
+        link.label, link.may_have_moved = label, False
         try:
             self.dialect.make_way(expected)
-            self.dialect.take_turn(link, longest)
+            self.dialect.take_turn(link, longest + ABANDONED_AFTER)
         except BaseException:
             link.home.give_back(link)
             raise
@@ -279,7 +306,7 @@ class Database:
             else:
                 self.dialect.stand_alone(link)
             committing = mode is _Mode.STATEMENT
-            result = work(OwnTransaction(self, link))
+            result = work(OwnTransaction(self, link, autocommit=committing))
             if mode is _Mode.TRANSACTION:
                 committing = True
                 self.dialect.commit(link)

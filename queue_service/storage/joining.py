@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import UnboundExecutionError
 
-from queue_service.errors import UsageError
+from queue_service.errors import SetupError, UsageError
 from queue_service.storage import schema, urls
 from queue_service.storage.transaction import JoinedTransaction, Transaction
 
@@ -56,9 +56,20 @@ def join(
             database.ready = sees_only_committed
         else:
             database.require_auto_migrate()
+            require_untranslated(connection)
             schema.upgrade(connection)
     with connection.begin_nested() if savepoint else nullcontext():
         return work(tx)
+
+
+def require_untranslated(connection: Connection) -> None:
+    """Our queries ignore a `schema_translate_map`, so it must not move our new tables."""
+    if (connection.get_execution_options().get("schema_translate_map") or {}).get(None):
+        raise SetupError(
+            "The engine's schema_translate_map moves tables that have no schema, but the queue's"
+            " stay in the connection's default schema. To keep them there, run: queue-service"
+            " --database URL migrate. To keep them elsewhere, name that schema in the URL."
+        )
 
 
 def require_same_engine(database: Database, engine: Engine) -> None:

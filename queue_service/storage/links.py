@@ -48,7 +48,7 @@ class Link:
         self._source = (engine.pool if is_first else engine.pool.recreate()).connect()
         self.raw = cast(Any, self._source.dbapi_connection)
         self._source.detach()
-        self.driver, self._dialect = engine.dialect, dialect
+        self.engine, self.driver, self._dialect = engine, engine.dialect, dialect
         self.raw.rollback()
         self.driver.set_isolation_level(self.raw, "AUTOCOMMIT")
         self._cursor = dialect.cursor(self.raw)
@@ -61,6 +61,15 @@ class Link:
         self.sent_at: float | None = None
         self.idle_since: float | None = None
         self.is_closed = False
+        #: For a link that is lent: how the connection was when new, as the dialect notes it.
+        self.baseline: Any = None
+        #: The number under which the server knows the current borrower's transaction.
+        self.label = 0
+        #: Whether the borrower may have changed its role or schema, or what we cannot undo.
+        self.may_have_moved = self.is_spoiled = False
+        #: The borrower's cursors, and a lock that is held during each of its calls.
+        self.cursors: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.call_lock = threading.RLock()
         self._has_failed = False
 
     def execute(self, sql: str, parameters: Any = None) -> Any:

@@ -27,6 +27,7 @@ def open_session(
 
     session.get_bind = get_bind  # type: ignore[method-assign]
     session.join_transaction_mode = "control_fully"
+    session.twophase = False  # there is one connection, and we commit it
     return session
 
 

@@ -100,9 +100,9 @@ class Transaction(ABC):
 class OwnTransaction(Transaction):
     """On one of our own connections."""
 
-    def __init__(self, database: Database, link: Link) -> None:
+    def __init__(self, database: Database, link: Link, *, autocommit: bool = False) -> None:
         super().__init__(database, link.driver)
-        self.link = link
+        self.link, self.autocommit = link, autocommit
 
     def send(self, sql: str, parameters: Any = None) -> Result:
         cursor = self.link.execute(sql, parameters)

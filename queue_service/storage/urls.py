@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import URL, Engine, create_engine, make_url
+from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
 from queue_service.errors import SetupError
@@ -17,6 +17,7 @@ from queue_service.storage.dialects.base import Dialect
 from queue_service.storage.dialects.mysql import MySQL
 from queue_service.storage.dialects.postgresql import PostgreSQL
 from queue_service.storage.dialects.sqlite import SQLite
+from queue_service.storage.engines import customisations
 
 Target = str | URL | Engine
 
@@ -38,9 +39,37 @@ _shared_folders: Iterator[str] | None = None
 def resolve(target: Target) -> tuple[Engine, Dialect]:
     target = getattr(target, "sync_engine", target)
     if isinstance(target, Engine):
-        if not target.dialect.is_async:
-            return target, dialect_of(target.url)(target.url, own_engine=False)
-        target = target.url
+        if target.dialect.is_async:
+            return _like_async(target)
+        return target, dialect_of(target.url)(target.url, own_engine=False)
+    return _from_url(target)
+
+
+def _like_async(theirs: Engine) -> tuple[Engine, Dialect]:
+    """Our connections are sync, so they can follow an async engine only as far as its URL."""
+    engine, dialect = _from_url(
+        theirs.url,
+        echo=theirs.echo,
+        logging_name=theirs.logging_name,
+        hide_parameters=theirs.hide_parameters,
+        execution_options=theirs.get_execution_options(),
+        json_serializer=getattr(theirs.dialect, "_json_serializer", None),
+        json_deserializer=getattr(theirs.dialect, "_json_deserializer", None),
+    )
+
+    @event.listens_for(engine, "do_connect")
+    def refuse_what_would_be_lost(*_: Any) -> None:
+        if lost := customisations(theirs, global_listeners=False):
+            raise SetupError(
+                f"The AsyncEngine of {display(theirs.url)} has {' and '.join(lost)}, which our"
+                " sync connections cannot use. Give QueueService a sync Engine or a URL with the"
+                " same settings. You can still pass an AsyncSession as connection=."
+            )
+
+    return engine, dialect
+
+
+def _from_url(target: Any, **options: Any) -> tuple[Engine, Dialect]:
     url = _parse(target)
     if url.drivername == "memory":
         return _temporary()
@@ -52,7 +81,7 @@ def resolve(target: Target) -> tuple[Engine, Dialect]:
         mode = str(url.query["ssl"])
         url = url.difference_update_query(["ssl"]).update_query_dict({"sslmode": mode})
     dialect = kind(url, own_engine=True)
-    return _create_engine(url, dialect), dialect
+    return _create_engine(url, dialect, **options), dialect
 
 
 def display(url: URL) -> str:
@@ -80,12 +109,11 @@ def dialect_of(url: URL) -> type[Dialect]:
     return _DIALECTS[name]
 
 
-def _create_engine(url: URL, dialect: Dialect) -> Engine:
+def _create_engine(url: URL, dialect: Dialect, **options: Any) -> Engine:
     try:
         defaults = dialect.connect_args(url.get_driver_name())
-        return create_engine(
-            url, connect_args={key: defaults[key] for key in defaults if key not in url.query}
-        )
+        connect_args = {key: defaults[key] for key in defaults if key not in url.query}
+        return create_engine(url, connect_args=connect_args, **options)
     except ImportError as error:
         ours = url.get_driver_name() == dialect.default_driver.partition("+")[2]
         remedy = f"queue-service with its [{dialect.extra}] extra" if ours else "it"

@@ -1,50 +1,15 @@
-import shutil
-import socket
-import subprocess
-import tempfile
-from pathlib import Path
-
 import pytest
-from sqlalchemy import make_url
+from sqlalchemy import NullPool, create_engine, text
 
 from queue_service import QueueService
-from tests.support.servers import SERVER_USER, find_program, free_port, require
+from tests.support.pgbouncer import pgbouncer
 from tests.support.waiting import wait_until
-
-CONFIG = """\
-[databases]
-* = host=127.0.0.1 port={server} user=postgres
-[pgbouncer]
-listen_addr = 127.0.0.1
-listen_port = {port}
-unix_socket_dir =
-auth_type = any
-pool_mode = transaction
-default_pool_size = 3
-server_round_robin = 1
-"""
-
-
-def accepts(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture
-def pooled_url(url, server):
-    program = require(find_program(["pgbouncer"], "QS_TEST_PGBOUNCER", "/usr/sbin"), "PgBouncer")
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        if SERVER_USER:
-            shutil.chown(folder, SERVER_USER)
-        config = Path(folder, "pgbouncer.ini")
-        config.write_text(CONFIG.format(server=server.port, port=port))
-        with subprocess.Popen([program, "--quiet", config], user=SERVER_USER) as process:
-            try:
-                wait_until(lambda: accepts(port))
-                yield make_url(url).set(port=port).render_as_string()
-            finally:
-                process.kill()
+def pooled_url(url):
+    with pgbouncer(url) as pooled_url:
+        yield pooled_url
 
 
 @pytest.mark.only("postgresql")
@@ -68,3 +33,27 @@ def test_everything_works_through_pgbouncer_in_transaction_mode(site, pooled_url
     daemon.terminate()
     assert "WARNING" not in site.finish(daemon).stderr
     assert ledger() == list(range(100))
+
+
+@pytest.mark.only("postgresql")
+def test_what_a_worker_sets_does_not_reach_the_poolers_other_clients(url):
+    state = text(
+        "SELECT current_setting('search_path'), current_setting('application_name'),"
+        " (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'), to_regclass('scratch')"
+    )
+    with pgbouncer(url, size=1) as pooled_url, QueueService(pooled_url) as service:
+
+        @service.worker("q", max_attempts=1)
+        def work(succeeds, connection):
+            connection.execute(text("SET search_path = nowhere"))
+            connection.execute(text("CREATE TEMP TABLE scratch (n INT)"))
+            connection.execute(text("SELECT pg_advisory_lock(1)"))
+            assert succeeds
+
+        with create_engine(pooled_url, poolclass=NullPool).connect() as other:
+            before = other.execute(state).one()
+            other.rollback()
+            work.queue.create_items([True, False])
+            report = service.run_queues()
+            assert (report.processed, report.failed) == (1, 1)
+            assert other.execute(state).one() == before

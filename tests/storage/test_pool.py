@@ -8,17 +8,9 @@ import pytest
 from sqlalchemy import create_engine, event, text
 
 from queue_service import QueueService
-from tests.support.servers import DRIVERS, with_driver
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.only("postgresql", "mysql")
-
-
-@pytest.fixture(params=range(max(map(len, DRIVERS.values()))), ids="driver{}".format)
-def driver_url(request, url, backend):
-    if request.param >= len(DRIVERS[backend]):
-        pytest.skip("this database has no more drivers")
-    return with_driver(url, DRIVERS[backend][request.param])
 
 
 def test_threads_may_race_to_make_the_first_connection(url, queue):

@@ -47,8 +47,8 @@ def find_program(names, variable, *usual_places):
 class Server:
     """With `durable` off, commits skip the disk's sync, which tests do not need."""
 
-    def __init__(self, *, durable=False):
-        self.durable = durable
+    def __init__(self, *options, durable=False):
+        self.options, self.durable = options, durable
         self.folder = Path(tempfile.mkdtemp(prefix="qs-server-"))
         if SERVER_USER:
             shutil.chown(self.folder, SERVER_USER)
@@ -69,7 +69,7 @@ class Server:
     def start(self):
         with open(self.folder / "log", "ab") as log:
             self.process = subprocess.Popen(
-                self.command(), stdout=log, stderr=log, **self._as_user()
+                [*self.command(), *self.options], stdout=log, stderr=log, **self._as_user()
             )
         wait_until(self._answers, timeout=90)
 
@@ -141,6 +141,7 @@ class PostgreSQL(Server):
         (self.data / "postmaster.pid").unlink(missing_ok=True)
         (self.folder / f".s.PGSQL.{self.port}.lock").unlink(missing_ok=True)
         options = ["-h127.0.0.1", f"-p{self.port}", f"-k{self.folder}", "-N300"]
+        options.append("--max-prepared-transactions=4")
         return [self.program(), "-D", self.data, *options, *([] if self.durable else ["-F"])]
 
     def drop_database(self, url):

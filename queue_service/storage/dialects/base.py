@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,6 +19,10 @@ CONNECT_TIMEOUT = 4
 ABANDONED_AFTER = 30
 #: Seconds for which one of them waits for a row lock before it starts over.
 LOCK_TIMEOUT = 2
+NO_TRANSACTION_CONTROL = (
+    "Do not send BEGIN, COMMIT or ROLLBACK as SQL, or turn autocommit on: call commit() or"
+    " rollback()."
+)
 
 
 class Trouble(Enum):
@@ -39,6 +43,8 @@ class Dialect(ABC):
     locks_gaps: ClassVar[bool] = False
     #: Whether the driver tells the id of an inserted row unasked.
     has_last_id: ClassVar[bool] = True
+    #: Whether a savepoint takes the place of an earlier one of the same name.
+    replaces_savepoints: ClassVar[bool] = False
     #: The longest that an idle daemon goes without looking for items, in seconds.
     poll_interval: ClassVar[float]
     #: A query whose answer is the same on two connections only if they share our tables.
@@ -134,12 +140,35 @@ class Dialect(ABC):
 
     @abstractmethod
     def begin_lent(self, link: Link, longest: float) -> None:
-        """Begin a transaction for the user's code, which may idle for `longest` seconds."""
+        """Begin a transaction for the user's code, which may take `longest` seconds.
+
+        A server is told `link.label`, by which `terminate` finds the transaction.
+        """
+
+    def terminate(self, tx: Transaction, label: int) -> None:
+        """End the server's session whose lent transaction has this label."""
+        return
+
+    def lend_cursor(self, cursor: Any) -> None:
+        """Set up a cursor that the borrower has just made."""
+        return
+
+    def ends_transaction(self, error: Exception) -> bool:
+        """Whether the database rolled the whole transaction back with this error."""
+        return False
+
+    def awaits_rollback(self, error: Exception) -> bool:
+        """Whether this error says only that an earlier one has not been rolled back."""
+        return False
+
+    def move_home(self, link: Link) -> Callable[[], object]:
+        """Go back to our own role and schema. Return a function that goes back to the user's."""
+        return lambda: None
 
     def check_call(self, link: Link, method: str, sql: str) -> None:
         """The borrower is about to call this method of the connection or of a cursor.
 
-        `sql` is its first argument, if that is text. Raising ends the transaction.
+        `sql` is its first argument, if it sends SQL. A `UsageError` ends the transaction.
         """
         return
 

@@ -1,18 +1,21 @@
 """MySQL 8 and MariaDB 10.6, or later."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from math import ceil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from math import ceil, inf
 from typing import Any
 
-from sqlalchemy import Connection, Table
+from sqlalchemy import URL, Connection, Table
 
-from queue_service.errors import DatabaseBusy, SetupError
+from queue_service.errors import DatabaseBusy, DatabaseError, PayloadError, SetupError, UsageError
+from queue_service.storage.dialects import statements
 from queue_service.storage.dialects.base import (
     ABANDONED_AFTER,
     CONNECT_TIMEOUT,
     LOCK_TIMEOUT,
+    NO_TRANSACTION_CONTROL,
     Dialect,
     Trouble,
 )
@@ -26,23 +29,56 @@ _TROUBLES = {
     **dict.fromkeys((1040, 1053, 1317, 1927, 4031), Trouble.LOST),  # as the server says it
     **dict.fromkeys((1290, 1792, 1836), Trouble.READ_ONLY),
 }
-_SETTINGS = "SET autocommit = {}, wait_timeout = {}, innodb_lock_wait_timeout = {}"
-_OWN = _SETTINGS.format(1, ABANDONED_AFTER, LOCK_TIMEOUT)
+_OWN = (
+    f"SET autocommit = 1, wait_timeout = {ABANDONED_AFTER},"
+    f" innodb_lock_wait_timeout = {LOCK_TIMEOUT},"
+    f" sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = {2**64 - 1}"
+)
 _LIST = re.compile(r"<<(\w+)>>")
 _LOCK_NAME = "CONCAT('qs_schema_', LEFT(DATABASE(), 50))"
-_LONGEST_WAIT_TIMEOUT = 31_536_000
+#: In seconds: what fits in MySQL's `max_execution_time`, and `wait_timeout` takes more.
+_LONGEST_TIMEOUT = 4_000_000
+_FOUND_ROWS = 2
+#: Bytes of a packet that are kept for the SQL around the values.
+_PACKET_SLACK = 4096
+_ENDS_TRANSACTION = re.compile(
+    r"(commit|rollback(?!(\s+work)?\s+to\b)|begin(\s+work)?$|start\s+transaction|xa"
+    r"|set\s.*\bautocommit)\b",
+    re.DOTALL,
+)
+_METHODS_THAT_END = {"begin", "start_transaction", "autocommit", "connect", "reconnect", "ping"}
+_METHODS_THAT_SET = ("execute", "callproc", "select_db", "set_", "cmd_", "reset_")
+#: Statements that run other statements, which we do not see.
+_RUNS_OTHERS = ("call", "execute", "begin", "if")
+
+
+@dataclass
+class _Baseline:
+    """A connection as it was before its first borrower."""
+
+    database: str
+    #: The variable that limits a statement, its units in a second, and its value or 0.
+    timeout: tuple[str, int, float]
+    #: How many times ROLLBACK had run, once the borrower has called a stored procedure.
+    rollbacks: str | None = None
 
 
 class MySQL(Dialect):
     default_driver = "mysql+pymysql"
     extra = "mysql"
-    locks_gaps = True
+    locks_gaps = replaces_savepoints = True
     poll_interval = 0.1
     identity = "SELECT DATABASE(), @@hostname, @@port, @@datadir"
     has_schema = (
         "SELECT count(*) FROM information_schema.tables"
         " WHERE table_schema = DATABASE() AND table_name = 'qs_alembic_version'"
     )
+
+    def __init__(self, url: URL, *, own_engine: bool) -> None:
+        super().__init__(url, own_engine=own_engine)
+        # As the server had them at our latest connection.
+        self._largest_packet = 2**30
+        self._rolls_back_on_timeout = False
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         # connect_timeout alone does not cover a server that accepts and then says nothing.
@@ -57,11 +93,28 @@ class MySQL(Dialect):
         driver: Any = link.driver
         if driver.server_version_info < ((10, 6) if driver.is_mariadb else (8, 0, 17)):
             raise SetupError("This server is too old. Use MySQL 8.0.17 or MariaDB 10.6, or later.")
+        if not _counts_matched_rows(link.raw):
+            raise SetupError(
+                "This engine's connections count changed rows, not matched ones. In its creator or"
+                " connect_args, add CLIENT.FOUND_ROWS to client_flag, as SQLAlchemy does."
+            )
         if self.own_engine:
             link.raw._read_timeout = None  # from here on, the watchdog keeps time
         link.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         if driver.is_mariadb:  # it would turn a long list of ids into a join that scans
             link.execute("SET in_predicate_conversion_threshold = 0")
+        variable = ("max_statement_time", 1) if driver.is_mariadb else ("max_execution_time", 1000)
+        database, timeout, packet, self._rolls_back_on_timeout, logs_statements = link.execute(
+            f"SELECT DATABASE(), @@{variable[0]}, @@max_allowed_packet,"
+            " @@innodb_rollback_on_timeout,"
+            " @@log_bin AND @@sql_log_bin AND @@binlog_format = 'STATEMENT' LIMIT 1"
+        ).fetchall()[0]
+        if logs_statements:
+            raise SetupError(
+                "This server has binlog_format=STATEMENT, which cannot log writes under READ"
+                " COMMITTED. Set it to ROW or MIXED."
+            )
+        link.baseline, self._largest_packet = _Baseline(database, (*variable, timeout)), packet
 
     def classify(self, error: Exception) -> Trouble:
         code = _code(error)
@@ -77,21 +130,70 @@ class MySQL(Dialect):
         link.execute("BEGIN")
 
     def begin_lent(self, link: Link, longest: float) -> None:
-        # Not BEGIN: after a deadlock or DDL ends the transaction, writes must not autocommit.
-        _set(link, _SETTINGS.format(0, min(ceil(longest), _LONGEST_WAIT_TIMEOUT), "DEFAULT"))
+        longest = min(longest, _LONGEST_TIMEOUT)
+        variable, units, theirs = link.baseline.timeout
+        busy = min(ceil(longest * units), theirs or inf)
+        # Not BEGIN: after DDL has committed, the writes that follow must not autocommit.
+        idle = ceil(longest) + ABANDONED_AFTER
+        _set(link, f"SET autocommit = 0, wait_timeout = {idle}, {variable} = {busy}")
+        name = _label_lock(link.label, "CONNECTION_ID()")
+        link.execute(f"DO RELEASE_ALL_LOCKS(), GET_LOCK({name}, 0)")
+
+    def terminate(self, tx: Transaction, label: int) -> None:
+        holder = f"IS_USED_LOCK({_label_lock(label, 'id')})"
+        sessions = tx.send(f"SELECT id FROM information_schema.processlist WHERE {holder}").rows
+        for (session,) in sessions:  # asked again, in case it has been lent to another by now
+            with suppress(tx.driver.loaded_dbapi.Error):
+                tx.send(f"KILL IS_USED_LOCK({_label_lock(label, str(session))})")
+
+    def check_call(self, link: Link, method: str, sql: str) -> None:
+        if method in _METHODS_THAT_END:
+            raise UsageError(NO_TRANSACTION_CONTROL)
+        if not (sql or method.startswith(_METHODS_THAT_SET)):
+            return
+        for statement in statements.split(sql, statements.MYSQL):
+            if _ENDS_TRANSACTION.match(statement):
+                raise UsageError(NO_TRANSACTION_CONTROL)
+            if statements.may_outlast_transaction(statement):
+                link.may_have_moved = link.is_spoiled = True
+            if method == "callproc" or statement.startswith(_RUNS_OTHERS):
+                link.baseline.rollbacks = link.baseline.rollbacks or _count_rollbacks(link)
+
+    def ends_transaction(self, error: Exception) -> bool:
+        code = _code(error)
+        return code in (1020, 1206, 1213) or (code == 1205 and self._rolls_back_on_timeout)
+
+    def move_home(self, link: Link) -> Callable[[], object]:
+        def use(database: str) -> None:
+            if theirs != link.baseline.database:
+                link.execute(f"USE `{database.replace('`', '``')}`")
+
+        theirs = link.execute("SELECT DATABASE()").fetchall()[0][0]
+        use(link.baseline.database)
+        return lambda: use(theirs)
+
+    def end_lent(self, link: Link, *, commit: bool) -> bool:
+        if commit and (before := link.baseline.rollbacks) and before != _count_rollbacks(link):
+            raise DatabaseError(
+                "A stored procedure rolled the worker's transaction back, so nothing more is"
+                " written. Let it raise its error instead."
+            )
+        link.execute("COMMIT" if commit else "ROLLBACK")
+        return not link.is_spoiled
 
     @contextmanager
     def schema_lock(self, connection: Connection) -> Iterator[None]:
+        # A connection that took a lock is closed after its commit, and that frees the lock.
         if not connection.exec_driver_sql(f"SELECT GET_LOCK({_LOCK_NAME}, 600)").scalar():
             raise DatabaseBusy("Another process is still upgrading the schema. Try again later.")
-        try:
-            yield
-            connection.exec_driver_sql("COMMIT")  # the next holder must see the new version
-        finally:
-            connection.exec_driver_sql(f"DO RELEASE_LOCK({_LOCK_NAME})")
+        connection.exec_driver_sql("SET sql_safe_updates = 0")
+        yield
 
     def bind(self, sql: str, values: list[Any], given: Mapping[str, Any]) -> tuple[str, list[Any]]:
         sql = _LIST.sub(lambda name: ",".join(map(_literal, given[name[1]])), sql)
+        self._require_room(
+            len(sql) + sum(2 * len(value) for value in values if type(value) is bytes)
+        )
         return sql, [value.hex() if type(value) is bytes else value for value in values]
 
     def load(
@@ -107,7 +209,37 @@ class MySQL(Dialect):
         cells += [list(map(_literal, values)) for values in columns.values()]
         rows = "),(".join(map(",".join, zip(*cells, strict=True)))
         sql = f"INSERT INTO {table.name} ({', '.join([*shared, *columns])}) VALUES ({rows})"
+        if count > 1 and len(sql) + _PACKET_SLACK > self._largest_packet:
+            added = 0
+            for half in (slice(count // 2), slice(count // 2, None)):
+                part = {name: values[half] for name, values in columns.items()}
+                added += self.load(tx, table, shared, part, merge).changed
+            return Result([], added, None)
+        self._require_room(len(sql))
         return tx.send(f"{sql} ON DUPLICATE KEY UPDATE used = VALUES(used)" if merge else sql)
+
+    def _require_room(self, size: int) -> None:
+        """The server would hang up on a larger statement, without saying whether it ran."""
+        if (needed := size + _PACKET_SLACK) > self._largest_packet:
+            raise PayloadError(
+                f"This needs a max_allowed_packet of {needed:,} bytes, and the server's is"
+                f" {self._largest_packet:,}. Raise that, or store less."
+            )
+
+
+def _counts_matched_rows(raw: Any) -> bool:
+    if hasattr(raw, "isset_client_flag"):  # mysql-connector
+        return bool(raw.isset_client_flag(_FOUND_ROWS))
+    return bool(getattr(raw, "client_flag", _FOUND_ROWS) & _FOUND_ROWS)
+
+
+def _label_lock(label: int, session: str) -> str:
+    """The name of the lock that a lent connection holds, so that others can find it."""
+    return f"CONCAT('qs_{label:x}_', {session})"
+
+
+def _count_rollbacks(link: Link) -> str:
+    return str(link.execute("SHOW SESSION STATUS LIKE 'Com_rollback'").fetchall()[0][1])
 
 
 def _code(error: BaseException) -> int:

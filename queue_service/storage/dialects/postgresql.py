@@ -1,23 +1,33 @@
 """PostgreSQL, directly or through PgBouncer in transaction mode."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from time import monotonic
 from typing import Any
 
 import msgspec
-from sqlalchemy import URL, Connection, Table
+from sqlalchemy import URL, Connection, Table, TwoPhaseTransaction
 
+from queue_service.errors import UsageError
+from queue_service.storage.dialects import statements
 from queue_service.storage.dialects.base import (
     ABANDONED_AFTER,
     CONNECT_TIMEOUT,
     LOCK_TIMEOUT,
+    NO_TRANSACTION_CONTROL,
     Dialect,
     Trouble,
 )
+from queue_service.storage.dialects.postgresql_baseline import LONGEST_TIMEOUT, read_baseline
 from queue_service.storage.links import Link
-from queue_service.storage.transaction import Result, Row, Transaction
+from queue_service.storage.transaction import (
+    JoinedTransaction,
+    OwnTransaction,
+    Result,
+    Row,
+    Transaction,
+)
 
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}"
 # A queue swings between empty and huge faster than its statistics do. Left to them, the planner
@@ -38,6 +48,13 @@ _SCHEMA_LOCK = 0x71735F736368656D
 #: NOTIFY takes a cluster-wide lock at commit, so a process sends one at most this often.
 #: A daemon looks again several times after each, which finds the items in between.
 _ANNOUNCE_INTERVAL = 0.02
+_ENDS_TRANSACTION = re.compile(
+    r"(commit|end|abort|rollback(?!(\s+work|\s+transaction)?\s+to\b)|prepare\s+transaction)\b"
+)
+_MOVE = (
+    "SELECT current_setting('role'), current_setting('search_path'),"
+    " set_config('role', %s, true), set_config('search_path', %s, true)"
+)
 
 
 class PostgreSQL(Dialect):
@@ -83,14 +100,16 @@ class PostgreSQL(Dialect):
         return fileno
 
     def prepare(self, link: Link) -> None:
+        # A pooler makes up the process id that it gives its clients.
+        backend = link.execute("SELECT pg_backend_pid()").fetchall()[0][0]
+        if hasattr(link.raw, "info") and backend == link.raw.info.backend_pid:
+            link.settings = "direct"
         if _is_psycopg(link.raw):
-            wanted, link.raw.prepare_threshold = link.raw.prepare_threshold, None
-            # A pooler makes up the process id that it gives its clients.
-            backend = link.execute("SELECT pg_backend_pid()").fetchall()[0][0]
-            if backend == link.raw.info.backend_pid:
-                link.settings, link.raw.prepare_threshold = "direct", wanted
+            if link.settings == "direct":
                 # Outside our own transactions, a plan kept from a small queue would scan a large.
                 link.execute("SET plan_cache_mode = force_custom_plan")
+            else:
+                link.raw.prepare_threshold = None
 
     def classify(self, error: Exception) -> Trouble:
         state = _state(error)
@@ -111,10 +130,58 @@ class PostgreSQL(Dialect):
         link.execute(_BEGIN_OWN)
 
     def begin_lent(self, link: Link, longest: float) -> None:
-        link.execute(_BEGIN.format(min(round(longest * 1000), 2**31 - 1)))
+        baseline = link.baseline = link.baseline or read_baseline(link)
+        idle = min((longest + ABANDONED_AFTER) * 1000, LONGEST_TIMEOUT)
+        busy = min(max(longest * 1000, 1), baseline.statement_timeout)
+        link.execute(
+            f"{_BEGIN.format(round(idle))}; SET LOCAL statement_timeout = {round(busy)}"
+            f"; SET LOCAL application_name = '{baseline.application}{_tag(link.label)}'"
+            + "; SET LOCAL client_connection_check_interval = 1000"
+            * baseline.checks_client
+        )
+
+    def terminate(self, tx: Transaction, label: int) -> None:
+        tx.send(
+            "SET LOCAL ROLE NONE; SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            f" WHERE datname = current_database() AND application_name ~ '{_tag(label)}$'"
+        )
+
+    def lend_cursor(self, cursor: Any) -> None:
+        # psycopg2 does not know of a transaction begun in SQL, and allows only this kind outside.
+        if getattr(cursor, "name", None) and not _is_psycopg(cursor.connection):
+            cursor.withhold = True
+
+    def check_call(self, link: Link, method: str, sql: str) -> None:
+        if not (sql or method.startswith(("execute", "callproc"))):
+            return
+        for statement in statements.split(sql, statements.POSTGRESQL):
+            if _ENDS_TRANSACTION.match(statement):
+                raise UsageError(NO_TRANSACTION_CONTROL)
+            if statements.may_outlast_transaction(statement):
+                link.may_have_moved = True
+                is_undone = link.baseline.can_reset or statement.startswith(("set local", "lock"))
+                link.is_spoiled |= not is_undone or statement.startswith(("prepare", "load"))
+
+    def awaits_rollback(self, error: Exception) -> bool:
+        return _state(error) == "25P02"
+
+    def move_home(self, link: Link) -> Callable[[], object]:
+        theirs = link.execute(_MOVE, link.baseline.home).fetchall()[0][:2]
+        return lambda: link.execute(_MOVE, tuple(theirs))
+
+    def end_lent(self, link: Link, *, commit: bool) -> bool:
+        # In one message, which a pooler sends to the connection that had the transaction.
+        reset = link.baseline.reset if link.baseline.can_reset or link.is_spoiled else ""
+        link.execute(f"{'CLOSE ALL; COMMIT' if commit else 'ROLLBACK'}{reset}")
+        return not link.is_spoiled
 
     def may_have_written(self, link: Link) -> bool:
-        return link.execute("SELECT txid_current_if_assigned()").fetchall()[0][0] is not None
+        transaction, *place = link.execute(
+            "SELECT txid_current_if_assigned(), current_setting('role'),"
+            " current_setting('search_path')"
+        ).fetchall()[0]
+        link.may_have_moved = tuple(place) != link.baseline.home
+        return transaction is not None
 
     def is_intact(self, link: Link) -> bool:
         return not hasattr(link.raw, "info") or bool(link.raw.info.transaction_status != 0)
@@ -156,12 +223,20 @@ class PostgreSQL(Dialect):
         return Result([], len(rows), rows[0][0] if rows else None)
 
     def announce(self, tx: Transaction, queue: str | None = None) -> None:
-        if monotonic() - self._announced > _ANNOUNCE_INTERVAL:
-            self._announced = monotonic()
+        if monotonic() - self._announced <= _ANNOUNCE_INTERVAL:
+            return
+        if isinstance(tx, JoinedTransaction) and isinstance(
+            tx.connection.get_transaction(), TwoPhaseTransaction
+        ):
+            return  # a transaction that has sent NOTIFY cannot be prepared
+        self._announced = monotonic()
+        # Under autocommit the item is stored by now, and an error would have it stored again.
+        is_stored = isinstance(tx, OwnTransaction) and tx.autocommit
+        with suppress(Exception) if is_stored else nullcontext():
             tx.send(f"NOTIFY qs_items, '{(queue or '').encode().hex()}'")
 
     def listen(self, link: Link) -> Iterator[list[str] | None]:
-        if link.settings != "direct":
+        if link.settings != "direct" or not _is_psycopg(link.raw):
             return
         link.execute("LISTEN qs_items")
         yield []
@@ -171,6 +246,10 @@ class PostgreSQL(Dialect):
 
 
 _TYPES = {int: "bigint", str: "text", bytes: "bytea"}
+
+
+def _tag(label: int) -> str:
+    return f" qs:{label:x}"
 
 
 def _array(values: list[Any]) -> str:
@@ -194,17 +273,27 @@ def _is_psycopg(raw: Any) -> bool:
 def _mark(tx: Transaction, place: int) -> str:
     if tx.driver.paramstyle == "numeric_dollar":
         return f"${place}"
-    return "%b" if tx.driver.driver == "psycopg" else "%s"
+    if tx.driver.driver != "psycopg":
+        return "%s"
+    if isinstance(tx, JoinedTransaction):  # their cursors may write the values into the SQL
+        raw: Any = tx.connection.connection.driver_connection
+        return "%s" if hasattr(raw.cursor_factory, "mogrify") else "%b"
+    return "%b"
 
 
 class _BinaryCursor:
     """Asks for rows in binary, so that payloads do not travel as hexadecimal text."""
 
     def __init__(self, raw: Any) -> None:
-        self._cursor = raw.cursor()
+        from psycopg import Cursor
+
+        self._cursor = Cursor(raw)  # whatever kind the app has chosen for its own
 
     def execute(self, sql: str, parameters: Any = None) -> None:
-        self._cursor.execute(sql, parameters, binary=parameters is not None)
+        if parameters is None:  # it may be several statements, which cannot be prepared
+            self._cursor.execute(sql, prepare=False)
+        else:
+            self._cursor.execute(sql, parameters, binary=True)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cursor, name)
