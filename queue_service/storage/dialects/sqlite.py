@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +15,15 @@ from typing import Any, cast
 import msgspec
 from sqlalchemy import URL, Connection, Table
 
-from queue_service.errors import CommitUnknown, DatabaseBusy, DatabaseUnavailable, SetupError
+from queue_service.errors import (
+    CommitUnknown,
+    DatabaseBusy,
+    DatabaseUnavailable,
+    SetupError,
+    UsageError,
+)
 from queue_service.storage.dialects import sqlite_journal
-from queue_service.storage.dialects.base import Dialect, Trouble
+from queue_service.storage.dialects.base import NO_TRANSACTION_CONTROL, Dialect, Trouble
 from queue_service.storage.dialects.byte_locks import file_id
 from queue_service.storage.dialects.sqlite_file import (
     DatabaseFile,
@@ -42,6 +49,18 @@ _ROWS_PER_INSERT = 500
 _LISTEN_INTERVAL = 0.01
 #: Seconds between two looks at whether the app has begun to share the file.
 _REVIEW_INTERVAL = 0.1
+#: Seconds for which `cut` interrupts a call. Only one that is stuck in a Python callback goes on.
+_INTERRUPT_FOR = 1.0
+
+# The driver runs one statement in each call, so its first word tells what it does.
+_BLANK = r"(?:[\s;\ufeff]|--[^\n]*|/\*.*?\*/)*+"
+_COMMITS = re.compile(rf"{_BLANK}(commit|end)\b", re.IGNORECASE | re.DOTALL)
+_ALTERS_CONNECTION = re.compile(
+    rf"{_BLANK}(attach|detach|explain|create\b.*\btemp(orary)?\b"
+    r"|pragma\b(?! (\w+\.)?(table_x?info|index_list|index_x?info|foreign_key_list)\())",
+    re.IGNORECASE | re.DOTALL,
+)
+_HARMLESS_METHODS = ("cursor", "execute", "fetch")
 
 
 @dataclass
@@ -78,6 +97,11 @@ class SQLite(Dialect):
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         return {}
+
+    def cursor(self, raw: Any) -> Any:
+        cursor = raw.cursor()
+        cursor.row_factory = None  # the app's connect listener may have set one
+        return cursor
 
     def fetch(self, cursor: Any) -> list[Row]:
         rows: list[Row] = cursor.fetchall()
@@ -164,6 +188,7 @@ class SQLite(Dialect):
             file.close_idle()
 
     def close(self, link: Link) -> None:
+        _close_cursors(link)
         _state(link).file.close(link)
 
     def classify(self, error: Exception) -> Trouble:
@@ -228,8 +253,35 @@ class SQLite(Dialect):
         self.begin(link)
         _state(link).change_marks = _change_marks(link)
 
+    def check_call(self, link: Link, method: str, sql: str) -> None:
+        # A ROLLBACK needs no refusal, because `is_intact` notices it before the next call.
+        if method == "executescript":
+            raise UsageError("executescript would commit. Send one statement at a time.")
+        if _COMMITS.match(sql):
+            raise UsageError(NO_TRANSACTION_CONTROL)
+        if not method.startswith(_HARMLESS_METHODS) or _ALTERS_CONNECTION.match(sql):
+            link.is_spoiled = True
+
+    def end_lent(self, link: Link, *, commit: bool) -> bool:
+        _close_cursors(link)
+        return super().end_lent(link, commit=commit) and not link.is_spoiled
+
+    def cut(self, link: Link) -> None:
+        deadline = monotonic() + _INTERRUPT_FOR
+        while not link.call_lock.acquire(timeout=0.01):
+            link.raw.interrupt()
+            if monotonic() > deadline:
+                return
+        try:
+            with suppress(sqlite3.Error):  # the owner frees the lock when it closes the link
+                self.end_lent(link, commit=False)
+                self.end_turn(link)
+                mark_waiting(link)
+        finally:
+            link.call_lock.release()
+
     def may_have_written(self, link: Link) -> bool:
-        return _state(link).change_marks != _change_marks(link)
+        return link.is_spoiled or _state(link).change_marks != _change_marks(link)
 
     def is_intact(self, link: Link) -> bool:
         return not link.is_closed and bool(link.raw.in_transaction)
@@ -301,6 +353,15 @@ class SQLite(Dialect):
 
 def _state(link: Link) -> _LinkState:
     return cast(_LinkState, link.settings)
+
+
+def _close_cursors(link: Link) -> None:
+    """One with unread rows would keep its lock on the file, even after the transaction."""
+    if link.cursors:
+        with link.call_lock:
+            for cursor in link.cursors:
+                cursor.close()
+            link.cursors.clear()
 
 
 def _change_marks(link: Link) -> tuple[int, list[Row]]:
