@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ENDED_EARLY = "The worker's transaction ended early, so nothing more is written."
+_WRITES = ("INSERT", "UPDATE", "DELETE", "insert", "update", "delete")
 _SENDS_SQL = ("execute", "query", "cmd_query", "stream", "run")
 #: Seconds for which `cut` waits for the server to end the session, which goes on in a thread.
 _TERMINATE_WAIT = 1.0
@@ -59,6 +60,8 @@ class LentTransaction:
         self._longest = longest
         self._link: Link | None = None
         self._saved = False
+        #: Set if we saw a write, which saves asking the database.
+        self._has_written = False
         #: Set once the transaction is over before its time. Every later use raises a copy.
         self._death: DatabaseError | None = None
         #: The latest deadlock or lock timeout that the user's code was told of.
@@ -197,7 +200,10 @@ class LentTransaction:
             except UsageError as error:
                 self._die(str(error))
                 raise
-            return self._watch(getattr(target, method), *arguments, **options)
+            result = self._watch(getattr(target, method), *arguments, **options)
+            if sql.startswith(_WRITES) and getattr(target, "rowcount", 0) > 0:
+                self._has_written = True
+            return result
 
     def save(self) -> None:
         if self.ended:
@@ -267,7 +273,9 @@ class LentTransaction:
             raise self._ended_by(self._half_written)
 
     def _may_have_written(self) -> bool:
-        return self.begun and self._explain(self.database.dialect.may_have_written)
+        return self.begun and (
+            self._has_written or self._explain(self.database.dialect.may_have_written)
+        )
 
     def _really_commit(self) -> None:
         if not self.begun:

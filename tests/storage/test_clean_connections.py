@@ -28,6 +28,13 @@ CHANGES = {
         ("USE mysql", "SELECT DATABASE()"),
         ("SET time_zone = '+09:00'", "SELECT @@time_zone"),
         ("/*!40014 SET foreign_key_checks = 0 */", "SELECT @@foreign_key_checks"),
+        (
+            "SET SESSION sql_mode = '', @@unique_checks = OFF",
+            "SELECT CONCAT(@@sql_mode, @@unique_checks)",
+        ),
+        ("SET timestamp = 1", "SELECT YEAR(NOW()) > 1970"),
+        ("SET NAMES latin1", "SELECT @@character_set_client"),
+        ("SET @tenant = 'b'", "SELECT @tenant"),
         ("SELECT 'b' INTO @tenant", "SELECT @tenant"),
         ("SELECT enter()", "SELECT @tenant"),
         ("CREATE TEMPORARY TABLE ledger SELECT 1 AS n", "SELECT count(*) FROM ledger"),
@@ -82,13 +89,19 @@ def test_the_next_worker_gets_the_connection_as_the_app_makes_it(
 
 
 @pytest.mark.only("postgresql", "mysql")
-def test_ordinary_workers_share_one_connection(driver_url, backend, ledger):
+def test_workers_that_make_only_common_changes_share_one_connection(driver_url, backend, ledger):
     who = {"postgresql": "SELECT pg_backend_pid()", "mysql": "SELECT CONNECTION_ID() FROM DUAL"}
+    common = {
+        "postgresql": ["SET LOCAL search_path = public"],
+        "mysql": ["SET time_zone = '+01:00', @tenant = 1", f"USE {make_url(driver_url).database}"],
+    }
     seen = set()
     with QueueService(driver_url) as service:
 
         @service.worker("q", max_attempts=1)
         def work(n, connection):
+            for sql in common[backend]:
+                connection.exec_driver_sql(sql)
             connection.execute(text("UPDATE ledger SET n = :n WHERE 'a@b' <> ''"), {"n": n})
             seen.add(connection.scalar(text(who[backend])))
             assert n % 2

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil, inf
 from typing import Any
 
@@ -48,6 +48,9 @@ _ENDS_TRANSACTION = re.compile(
 )
 _METHODS_THAT_END = {"begin", "start_transaction", "autocommit", "connect", "reconnect", "ping"}
 _METHODS_THAT_SET = ("execute", "callproc", "select_db", "set_", "cmd_", "reset_")
+_ASSIGNMENT = re.compile(r"\s*(?:session\s+|@@session\.|@@)?(@?\w+)\s*:?=[^(]*")
+#: Variables that would not be as they were if they got their old values back.
+_CANNOT_RESTORE = re.compile(r"(?!@).*(timestamp|_id|identity|seed|gtid|character_set)")
 #: Statements that run other statements, which we do not see.
 _RUNS_OTHERS = ("call", "execute", "begin", "if")
 
@@ -61,6 +64,8 @@ class _Baseline:
     timeout: tuple[str, int, float]
     #: How many times ROLLBACK had run, once the borrower has called a stored procedure.
     rollbacks: str | None = None
+    #: The variables that the borrower has set. The old value of the nth is in `@qs_n`.
+    variables: list[str] = field(default_factory=list)
 
 
 class MySQL(Dialect):
@@ -155,7 +160,9 @@ class MySQL(Dialect):
             if _ENDS_TRANSACTION.match(statement):
                 raise UsageError(NO_TRANSACTION_CONTROL)
             if statements.may_outlast_transaction(statement):
-                link.may_have_moved = link.is_spoiled = True
+                is_restorable = statement.startswith("use") or _save_variables(link, statement)
+                link.may_have_moved |= not is_restorable or statement.startswith("use")
+                link.is_spoiled |= not is_restorable
             if method == "callproc" or statement.startswith(_RUNS_OTHERS):
                 link.baseline.rollbacks = link.baseline.rollbacks or _count_rollbacks(link)
 
@@ -179,7 +186,17 @@ class MySQL(Dialect):
                 " written. Let it raise its error instead."
             )
         link.execute("COMMIT" if commit else "ROLLBACK")
-        return not link.is_spoiled
+        with suppress(Exception):  # the commit stands, whatever happens now
+            return not link.is_spoiled and self._restore(link)
+        return False
+
+    def _restore(self, link: Link) -> bool:
+        if link.may_have_moved:
+            self.move_home(link)
+        if names := link.baseline.variables:
+            link.execute("SET " + ", ".join(f"{name} = @qs_{n}" for n, name in enumerate(names)))
+            names.clear()
+        return True
 
     @contextmanager
     def schema_lock(self, connection: Connection) -> Iterator[None]:
@@ -225,6 +242,23 @@ class MySQL(Dialect):
                 f"This needs a max_allowed_packet of {needed:,} bytes, and the server's is"
                 f" {self._largest_packet:,}. Raise that, or store less."
             )
+
+
+def _save_variables(link: Link, statement: str) -> bool:
+    """If this is a simple SET, keep the values that it is about to replace. Return whether so."""
+    assignments = [_ASSIGNMENT.fullmatch(part) for part in statement[3:].split(",")]
+    names = [found[1] for found in assignments if found and not _CANNOT_RESTORE.match(found[1])]
+    if not statement.startswith("set") or len(names) < len(assignments):
+        return False
+    saved = link.baseline.variables
+    try:
+        for name in (name if name.startswith("@") else f"@@session.{name}" for name in names):
+            if name not in saved:
+                link.execute(f"SET @qs_{len(saved)} = {name}")
+                saved.append(name)
+    except link.driver.loaded_dbapi.Error:
+        return False  # the worker's own statement will say why
+    return True
 
 
 def _counts_matched_rows(raw: Any) -> bool:

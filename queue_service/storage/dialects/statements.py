@@ -19,7 +19,7 @@ _ORDINARY = re.compile(
 )
 _LEAVES_STATE = re.compile(
     r"set_config|advisory_lock|get_lock|temporary\s|temp\s+(?:table|view)|into\s+temp\s|pg_temp"
-    r"|@(?<![@\w]@)[\w ]"
+    r"|:=|into\s+@"
 )
 #: A query that only calls a function, other than a built-in one, is run for its effects.
 _ONLY_CALLS = re.compile(
