@@ -218,7 +218,7 @@ class Database:
             raise self._unreachable(f"no answer in {patience:g} s") from None
         except TypeError as error:
             raise self._bad_option(error) from None
-        except self._driver_error as error:
+        except (self._driver_error, DBAPIError) as error:
             if self.trouble(error) in (Trouble.CONTENDED, Trouble.FULL):
                 raise self.explain(error) from None
             if "invalid connection option" in str(error):

@@ -250,6 +250,8 @@ class LentTransaction:
             self._require_alive()
         elif kind is Trouble.CONTENDED:
             self._conflict = error
+        elif kind is Trouble.READ_ONLY and self._link:
+            self._link.is_spoiled = True
 
     def _die(self, cause: Exception | str) -> None:
         self._death = self._death or self._ended_by(cause)

@@ -86,12 +86,14 @@ class Link:
 
     def is_alive(self, idle_for: float) -> bool:
         """Whether the server is still there. This rarely takes a round trip."""
+        if idle_for > IDLE_LIFE:
+            return False
         if self._has_failed or (self.fileno is None and idle_for > _PING_AFTER):
             try:
                 self.execute("SELECT 1").fetchall()
             except Exception:
                 return False
-        return idle_for < IDLE_LIFE and not self.has_news()
+        return not self.has_news()
 
     def has_news(self, timeout: float = 0) -> bool:
         """Whether the server has spoken unasked, which is mostly to hang up."""

@@ -23,6 +23,9 @@ class StandInConnection:
     def close(self) -> None:
         """Only we close the real one."""
 
+    def cursor(self, *arguments: Any, **options: Any) -> Any:
+        return self._call("cursor", *arguments, **options)
+
     def __getattr__(self, name: str) -> Any:
         if name in ("closed", "broken"):  # asked after an error, when `link` would raise another
             return getattr(self._lent.raw, name, False)

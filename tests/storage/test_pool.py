@@ -8,6 +8,7 @@ import pytest
 from sqlalchemy import create_engine, event, text
 
 from queue_service import QueueService
+from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.only("postgresql", "mysql")
@@ -85,3 +86,10 @@ def test_the_apps_checkout_listeners_do_not_run_for_each_call(url):
         for n in range(5):
             service.queue("q").create_item(n)
     assert seen == []
+
+
+def test_a_link_that_breaks_while_an_engine_learns_about_its_server_is_an_outage(url):
+    with Proxy(url) as proxy, QueueService(proxy.url) as service:
+        proxy.cut_after = b"current_schema" if "postgresql" in url else b"SELECT DATABASE"
+        service.queue("q").create_item(1)
+        assert (proxy.cut_after, service.queue("q").number_of_items()) == (None, 1)

@@ -152,6 +152,7 @@ class PostgreSQL(Dialect):
             cursor.withhold = True
 
     def check_call(self, link: Link, method: str, sql: str) -> None:
+        link.is_spoiled |= method.startswith(("set_", "add_"))  # the driver's own settings
         if not (sql or method.startswith(("execute", "callproc"))):
             return
         for statement in statements.split(sql, statements.POSTGRESQL):
@@ -184,7 +185,8 @@ class PostgreSQL(Dialect):
         return transaction is not None
 
     def is_intact(self, link: Link) -> bool:
-        return not hasattr(link.raw, "info") or bool(link.raw.info.transaction_status != 0)
+        info = getattr(link.raw, "info", None)
+        return info is None or bool(info.transaction_status != 0)
 
     @contextmanager
     def schema_lock(self, connection: Connection) -> Iterator[None]:
