@@ -15,7 +15,7 @@ def report(title, soak):
     figures, broken = soak.run()
     click.echo(f"{title} ({time.monotonic() - began:.0f} s)")
     for name, number in figures.items():
-        click.echo(f"  {name:<16}{number:>9,}{'  BROKEN' * (name in broken)}")
+        click.echo(f"  {name:<17}{number:>9,}{'  BROKEN' * (name in broken)}")
     return broken
 
 

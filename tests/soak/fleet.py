@@ -46,13 +46,12 @@ class Runner:
 
     def children(self):
         with suppress(psutil.Error):
-            return psutil.Process(self.process.pid).children()
+            children = psutil.Process(self.process.pid).children()
+            return [child for child in children if child.num_threads() > 1]
         return []
 
     def is_at_work(self):
-        with suppress(psutil.Error):
-            return not self.thaw_at and any(child.num_threads() > 1 for child in self.children())
-        return False
+        return not self.thaw_at and bool(self.children())
 
 
 class Fleet:

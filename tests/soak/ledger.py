@@ -9,7 +9,14 @@ LEASE_TIME = 1
 PLAIN_ITEM_TIME = 0.0005
 #: The guarantee: a fault repeats the running item and 20 ms of quick ones, in each slot it hits.
 REPEATS_PER_SLOT = 1 + round(0.02 / PLAIN_ITEM_TIME)
-TRANSACTIONAL = ("transactional", "slow", "batch")
+PLAIN = ("plain", "apart")
+TRANSACTIONAL = ("transactional", "slow", "rough")
+QUEUES = PLAIN + TRANSACTIONAL
+
+
+def backends(folder):
+    """One queue is in a SQLite file of its own, and so in WAL mode."""
+    return {"apart": f"sqlite:///{folder}/apart.db"}
 
 
 @dataclass
@@ -25,14 +32,15 @@ def audit(promises, engine, journal, stuck):
     plain, latest_lease = Counter(), defaultdict(int)
     for kind, n, lease in map(str.split, journal.read_text().splitlines()):
         latest_lease[kind, int(n)] = max(latest_lease[kind, int(n)], int(lease))
-        plain[int(n)] += kind == "plain"
+        plain[kind, int(n)] += kind in PLAIN
     with engine.connect() as connection:
         rows = connection.execute(text("SELECT kind, n, lease FROM writes")).all()
     writes = Counter((kind, n) for kind, n, _ in rows)
-    promised = {(kind, n) for kind in TRANSACTIONAL for n in promises.numbers[kind]}
+    promised = {(kind, n) for kind in (*TRANSACTIONAL, "batch") for n in promises.numbers[kind]}
+    promised |= {("rough, second", n) for n in promises.numbers["rough"]}
 
     must_be_zero = {
-        "lost": sum(not plain[n] for n in promises.numbers["plain"]),
+        "lost": sum(not plain[kind, n] for kind in PLAIN for n in promises.numbers[kind]),
         "stuck": stuck,
         "writes missing": len(promised - writes.keys()),
         "writes doubled": sum(n - 1 for (kind, _), n in writes.items() if kind != "tick"),
@@ -40,7 +48,9 @@ def audit(promises, engine, journal, stuck):
         "ticks doubled": sum(n - 1 for (kind, _), n in writes.items() if kind == "tick"),
     }
     figures = {
-        "items": sum(len(promises.numbers[kind]) for kind in ("plain", "transactional", "slow")),
+        "items": sum(len(promises.numbers[kind]) for kind in QUEUES),
+        "rough items": len(promises.numbers["rough"]),
+        "errors swallowed": sum(kind == "swallowed" for kind, _ in latest_lease),
         "batch rows": len(promises.numbers["batch"]),
         "ticks": sum(kind == "tick" for kind, _ in writes),
         **must_be_zero,

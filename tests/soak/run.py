@@ -14,11 +14,10 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from queue_service import CommitUnknown, DatabaseUnavailable, QueueService
 from tests.soak.fleet import Fleet
-from tests.soak.ledger import LEASE_TIME, Promises, audit
+from tests.soak.ledger import LEASE_TIME, QUEUES, Promises, audit, backends
 from tests.support.proxy import Proxy
 from tests.support.servers import SERVERS
 
-QUEUES = ("plain", "transactional", "slow")
 CHUNK = 100
 #: Seconds without progress after which whatever is left counts as stuck.
 PATIENCE = 120
@@ -55,7 +54,9 @@ class Soak:
     def _set_up(self, stack):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._server = self._proxy = None
-        self._url = far_url = f"sqlite:///{folder}/soak.db"
+        (data := folder / "data").mkdir()
+        self._backends = backends(data)
+        self._url = far_url = f"sqlite:///{data}/soak.db"
         if self.backend != "sqlite":
             self._server = stack.enter_context(SERVERS[self.backend](durable=True))
             self._url = self._server.create_database()
@@ -65,11 +66,13 @@ class Soak:
         with self._engine.begin() as connection:
             connection.execute(text("CREATE TABLE writes (kind TEXT, n BIGINT, lease BIGINT)"))
             connection.execute(text("CREATE TABLE produced (n BIGINT PRIMARY KEY)"))
-        self._service = stack.enter_context(QueueService(far_url))
+            connection.execute(text("CREATE TABLE counters (id INT PRIMARY KEY, n INT)"))
+            connection.execute(text("INSERT INTO counters VALUES (0, 0), (1, 0)"))
+        self._service = stack.enter_context(QueueService(far_url, backends=self._backends))
         self._promises, self._progress, self._over = Promises(), 0, False
         self._start_batch()
         self._journal = folder / "journal"
-        common = {**os.environ, "SOAK_JOURNAL": str(self._journal)}
+        common = {**os.environ, "SOAK_JOURNAL": str(self._journal), "SOAK_DATA": str(data)}
         common["SOAK_WITHOUT_TOKEN_CHECK"] = "1" * self.without_token_check
         environments = [{**common, "SOAK_URL": url} for url in [self._url, far_url] * 2]
         log_path = Path(os.environ.get("SOAK_LOG", folder / "log"))
@@ -104,8 +107,14 @@ class Soak:
 
     def _produce(self, name):
         """Items come in step with the faults, so that every fault meets work."""
-        share = {"plain": self.items * 4 // 5, "transactional": self.items // 5}
-        total, size = (share[name], CHUNK) if name in share else (self.strikes, 1)
+        fifth = self.items // 5
+        total, size = {
+            "plain": (3 * fifth, CHUNK),
+            "apart": (fifth, CHUNK),
+            "transactional": (fifth, CHUNK),
+            "slow": (self.strikes, 1),
+            "rough": (9 * self.strikes, 9),
+        }[name]
         queue, made, number = self._service.queue(name), self._promises.numbers[name], 0
         while len(made) < total and not self._over:
             if len(made) >= total * self._progress:
@@ -132,7 +141,7 @@ class Soak:
             queue.create_items(numbers, connection=connection)
 
     def _unfinished(self, failed):
-        with QueueService(self._url) as service:
+        with QueueService(self._url, backends=self._backends) as service:
             stats = [service.queue(name).stats() for name in QUEUES]
             batch = service.batch_progress(self._batch_id)
         left = sum(s.waiting + s.delayed + s.leased + s.failed * failed for s in stats)
