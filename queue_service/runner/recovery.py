@@ -20,6 +20,7 @@ def settle(tx: Transaction, worker: Worker, casualties: Sequence[Casualty]) -> l
     running = {casualty.beacon.item_id for casualty in casualties}
     for casualty in casualties:
         token = casualty.beacon.token
+        worker.queue.database.terminate(token ^ casualty.beacon.item_id)
         rows = leases.lock_held(tx, token, [casualty.beacon.item_id])
         outcomes = [_outcome(worker, casualty, row) for row in rows]
         others = [

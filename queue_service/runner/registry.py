@@ -46,12 +46,12 @@ class Registry:
         self._max_payload = check_integer(max_payload, "max_payload", 1, LARGEST_PAYLOAD)
         self._custom: dict[str, Queue[Any]] = {}
         self._homes: dict[str, tuple[type[Queue[Any]], Database]] = {}
-        by_url = {database.engine.url: database}
+        by_url = {database.key: database}
         for name, backend in backends.items():
             check_name(name, "A name in backends")
             if not isinstance(backend, type):
                 other = open_database(backend)
-                self._homes[name] = Queue, by_url.setdefault(other.engine.url, other)
+                self._homes[name] = Queue, by_url.setdefault(other.key, other)
             elif issubclass(backend, Queue):
                 self._homes[name] = backend, database
             else:

@@ -97,7 +97,9 @@ class Worker:
         return self.policy.lease_time
 
     def lend(self, claim: Claim) -> LentTransaction:
-        claim.lent = LentTransaction(self.queue.database, self.policy.timeout)
+        claim.lent = LentTransaction(
+            self.queue.database, self.policy.timeout, claim.token ^ claim.item_id
+        )
         if claim.cause:
             raise LeaseLost
         return claim.lent
