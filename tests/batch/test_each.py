@@ -226,3 +226,18 @@ def test_progress_counts_rows_and_then_operations_again(service):
 def test_what_cannot_be_resumed_is_refused(run, misuse, complaint):
     left = list(range(100))
     assert complaint in run(lambda context: misuse(context, left)).error
+
+
+@pytest.mark.parametrize("max_errors", [0, None])
+def test_rows_that_one_of_them_committed_as_sql_are_not_replayed(run, ledger, max_errors):
+    def write(context):
+        def row(n):
+            enter(context.connection, n)
+            if n == 13:
+                context.connection.exec_driver_sql("COMMIT")
+                raise ValueError
+
+        context.each(range(100), row, max_errors=max_errors)
+
+    assert run(write).state == "failed"
+    assert len(ledger()) == len(set(ledger()))

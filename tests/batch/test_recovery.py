@@ -84,18 +84,19 @@ def test_a_killed_holders_batch_is_free_after_its_own_lease_time(site, service, 
     assert service.process_batch(1, 0).success
 
 
-def test_a_holder_that_lost_its_lease_commits_nothing(service, advance, ledger):
-    calls = []
+def test_a_holder_that_lost_its_lease_commits_nothing(service, site, ledger):
+    site.write("""
+        service.database.clock_offset = 31_000_000  # microseconds: the lease has lapsed
+
+        @service.operation
+        def write(context):
+            context.connection.execute(text("INSERT INTO ledger VALUES (1)"))
+    """)
 
     @service.operation
     def write(context):
-        calls.append(mine := len(calls))
-        if mine == 0:
-            advance(31)
-            rival = threading.Thread(target=service.process_batch, args=(context.batch_id, None))
-            rival.start()
-            rival.join()
-        enter(context.connection, mine)
+        assert site.run("queue-cron").returncode == 0
+        enter(context.connection, 0)
 
     assert service.process_batch(service.batch("T").add_operation(write).start(), None).success
     assert ledger() == [1]
