@@ -16,7 +16,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.only("postgresql", "mysql")
 
 #: Queries that take minutes, and that do not look at their socket meanwhile.
-SLOW = {"postgresql": "SELECT pg_sleep(300)", "mysql": "SELECT BENCHMARK(1e10, MD5(1))"}
+SLOW = {"postgresql": "SELECT pg_sleep(300)", "mysql": "SELECT BENCHMARK(1e10, SHA2(1, 256))"}
 RUNNING = {
     "postgresql": "SELECT query FROM pg_stat_activity WHERE state = 'active'",
     "mysql": "SELECT info FROM information_schema.processlist",
