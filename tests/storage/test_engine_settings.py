@@ -242,3 +242,11 @@ def test_only_a_payload_that_fits_no_packet_is_refused(strict_server):
         payloads = [f"{n}{'x' * 100_000}" for n in range(30)]
         assert queue.create_items(payloads) == 30
         assert [item.data for item in queue.claim_items(30)] == payloads
+
+
+@on_servers
+def test_a_backend_with_an_equal_url_may_be_another_database(twins):
+    with QueueService(twins[0], backends={"far": twins[1]}) as service:
+        service.queue("far").create_item(1)
+    with QueueService(twins[1]) as elsewhere:
+        assert elsewhere.queue("far").number_of_items() == 1
