@@ -107,6 +107,21 @@ def test_a_transaction_keeps_its_lock_while_the_files_are_read(path, service, mo
     assert ask(path, "INSERT INTO ledger VALUES (3)", "SELECT n FROM ledger") == [1, 3]
 
 
+def test_no_reader_sees_a_large_transaction_whose_worker_reads_the_files(path, service):
+    ask(path, "CREATE TABLE ledger (n)", "INSERT INTO ledger VALUES (1)")
+    answers = []
+
+    @service.worker("q")
+    def work(n, connection):
+        connection.execute(text("UPDATE ledger SET n = 2"))
+        connection.execute(text("CREATE TABLE large AS SELECT zeroblob(10000000)"))
+        read_every_file(path)
+        answers.extend(ask(path, "SELECT n FROM ledger", timeout=0))
+
+    work.queue.create_item(1)
+    assert (service.run_queues().processed, answers) == (1, [1])
+
+
 @with_ofd_locks
 def test_closing_a_service_leaves_the_locks_of_the_apps_own_connection(path, url, new_url):
     with closing(sqlite3.connect(path, isolation_level=None)) as theirs:
@@ -312,6 +327,19 @@ def test_a_write_during_which_the_file_is_replaced_is_not_acknowledged(path, url
     assert payloads(path) == ["restored", *acknowledged, "after"]
 
 
+def test_an_enqueue_on_the_apps_connection_to_a_replaced_file_is_refused(path, engine, queue):
+    ask(path, "PRAGMA journal_mode = WAL")
+    with engine.begin() as connection:
+        queue.create_item("before", connection=connection)
+    delete_every_file(path)
+    move_a_backup_in(path)
+    with pytest.raises(DatabaseUnavailable, match="old file"), engine.begin() as connection:
+        queue.create_item("refused", connection=connection)
+    with engine.begin() as connection:
+        queue.create_item("after", connection=connection)
+    assert payloads(path) == ["restored", "after"]
+
+
 def test_a_file_that_is_moved_aside_gets_all_its_items(path, queue):
     queue.create_item("before")
     path.rename(aside := path.with_name("aside"))
@@ -347,6 +375,17 @@ class TestTheLogOfAKilledProcess:
     def test_is_applied_in_a_copy_of_the_folder(self, path, tmp_path_factory):
         copy = shutil.copytree(path.parent, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True)
         assert payloads(make_backup(copy / path.name, "after")) == ["before", "after"]
+
+
+def test_an_engine_whose_creator_opens_another_file_is_judged_by_that_file(url, path):
+    def engine_on(name):
+        return create_engine(url, creator=lambda: sqlite3.connect(name, check_same_thread=False))
+
+    with QueueService(engine_on(real := path.with_name("real"))) as service:
+        service.queue("q").create_item(1)
+    assert (payloads(real), list(path.parent.glob(f"{path.name}*"))) == ([1], [])
+    with pytest.raises(SetupError, match="in-memory"):
+        QueueService(engine_on(":memory:")).migrate()
 
 
 def test_a_sqlite_that_is_too_old_is_refused_at_first_use(queue, path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,10 +19,9 @@ from queue_service.errors import (
     DatabaseBusy,
     DatabaseUnavailable,
     SetupError,
-    UsageError,
 )
-from queue_service.storage.dialects import sqlite_journal
-from queue_service.storage.dialects.base import NO_TRANSACTION_CONTROL, Dialect, Trouble
+from queue_service.storage.dialects import sqlite_borrower, sqlite_journal
+from queue_service.storage.dialects.base import Dialect, Trouble
 from queue_service.storage.dialects.byte_locks import file_id
 from queue_service.storage.dialects.sqlite_file import (
     DatabaseFile,
@@ -45,22 +43,14 @@ _TROUBLES = {
     "IOERR": Trouble.FULL,
     "CANTOPEN": Trouble.LOST,
 }
+_IN_MEMORY = (
+    "An in-memory SQLite database cannot be shared between threads. Name a file, as"
+    " in sqlite:////srv/site/site.db, or use memory:// for a queue that does not last."
+)
 _ROWS_PER_INSERT = 500
 _LISTEN_INTERVAL = 0.01
 #: Seconds between two looks at whether the app has begun to share the file.
 _REVIEW_INTERVAL = 0.1
-#: Seconds for which `cut` interrupts a call. Only one that is stuck in a Python callback goes on.
-_INTERRUPT_FOR = 1.0
-
-# The driver runs one statement in each call, so its first word tells what it does.
-_BLANK = r"(?:[\s;\ufeff]|--[^\n]*|/\*.*?\*/)*+"
-_COMMITS = re.compile(rf"{_BLANK}(commit|end)\b", re.IGNORECASE | re.DOTALL)
-_ALTERS_CONNECTION = re.compile(
-    rf"{_BLANK}(attach|detach|explain|create\b.*\btemp(orary)?\b"
-    r"|pragma\b(?! (\w+\.)?(table_x?info|index_list|index_x?info|foreign_key_list)\())",
-    re.IGNORECASE | re.DOTALL,
-)
-_HARMLESS_METHODS = ("cursor", "execute", "fetch")
 
 
 @dataclass
@@ -82,10 +72,7 @@ class SQLite(Dialect):
         super().__init__(url, own_engine=own_engine)
         name = (url.database or "").removeprefix("file:" if url.query.get("uri") else "")
         if name in ("", ":memory:") or url.query.get("mode") == "memory":
-            raise SetupError(
-                "An in-memory SQLite database cannot be shared between threads. Name a file, as"
-                " in sqlite:////srv/site/site.db, or use memory:// for a queue that does not last."
-            )
+            raise SetupError(_IN_MEMORY)
         self.relative = not os.path.isabs(name)
         self.path = os.path.abspath(name)
         self._durable = durable
@@ -117,8 +104,8 @@ class SQLite(Dialect):
 
     def _follow_path(self) -> None:
         file = self._file
-        if file and monotonic() >= self._review_at and file.has_lost_shm_or_lock():
-            file.is_stale = True
+        if file and monotonic() >= self._review_at:
+            file.check_side_files()
         if file and not file.is_at(self.path):
             self._file, self._has_moved, self._review_at = None, True, 0
             log.warning(
@@ -139,10 +126,16 @@ class SQLite(Dialect):
         mark_busy(threading.get_ident())
 
     def prepare(self, link: Link) -> None:
-        file = self._connecting.file
-        link.settings = _LinkState(file)
+        state = link.settings = _LinkState(self._connecting.file)
         mark_busy(link)
         mark_idle(threading.get_ident())
+        opened = link.execute(self.identity).fetchall()[0][2]
+        if not opened:
+            raise SetupError(_IN_MEMORY)
+        if os.path.realpath(opened) != state.file.path and state.file.is_at(self.path):
+            self.path = opened  # the engine has a creator that ignores its URL
+            self._file = state.file = DatabaseFile.at(os.path.realpath(opened))
+        file = state.file
         file.add(link)
         if not file.is_at(self.path):
             raise DatabaseUnavailable(f"{self.path} was replaced while it was being opened.")
@@ -188,7 +181,7 @@ class SQLite(Dialect):
             file.close_idle()
 
     def close(self, link: Link) -> None:
-        _close_cursors(link)
+        sqlite_borrower.close_cursors(link)
         _state(link).file.close(link)
 
     def classify(self, error: Exception) -> Trouble:
@@ -251,34 +244,25 @@ class SQLite(Dialect):
 
     def begin_lent(self, link: Link, longest: float) -> None:
         self.begin(link)
-        _state(link).change_marks = _change_marks(link)
+        state = _state(link)
+        if state.change_marks is None and not state.file.wal_id:
+            # Pages that are written early are hidden only by a lock that the worker could drop.
+            link.execute("PRAGMA cache_spill = 16000").fetchall()
+        state.change_marks = _change_marks(link)
 
     def check_call(self, link: Link, method: str, sql: str) -> None:
-        # A ROLLBACK needs no refusal, because `is_intact` notices it before the next call.
-        if method == "executescript":
-            raise UsageError("executescript would commit. Send one statement at a time.")
-        if _COMMITS.match(sql):
-            raise UsageError(NO_TRANSACTION_CONTROL)
-        if not method.startswith(_HARMLESS_METHODS) or _ALTERS_CONNECTION.match(sql):
-            link.is_spoiled = True
+        sqlite_borrower.check_call(link, method, sql)
 
     def end_lent(self, link: Link, *, commit: bool) -> bool:
-        _close_cursors(link)
+        sqlite_borrower.close_cursors(link)
         return super().end_lent(link, commit=commit) and not link.is_spoiled
 
     def cut(self, link: Link) -> None:
-        deadline = monotonic() + _INTERRUPT_FOR
-        while not link.call_lock.acquire(timeout=0.01):
-            link.raw.interrupt()
-            if monotonic() > deadline:
-                return
-        try:
-            with suppress(sqlite3.Error):  # the owner frees the lock when it closes the link
-                self.end_lent(link, commit=False)
-                self.end_turn(link)
-                mark_waiting(link)
-        finally:
-            link.call_lock.release()
+        # If this fails, the owner frees the lock when it closes the link.
+        with suppress(TimeoutError, sqlite3.Error), sqlite_borrower.interrupted(link):
+            self.end_lent(link, commit=False)
+            self.end_turn(link)
+            mark_waiting(link)
 
     def may_have_written(self, link: Link) -> bool:
         return link.is_spoiled or _state(link).change_marks != _change_marks(link)
@@ -353,15 +337,6 @@ class SQLite(Dialect):
 
 def _state(link: Link) -> _LinkState:
     return cast(_LinkState, link.settings)
-
-
-def _close_cursors(link: Link) -> None:
-    """One with unread rows would keep its lock on the file, even after the transaction."""
-    if link.cursors:
-        with link.call_lock:
-            for cursor in link.cursors:
-                cursor.close()
-            link.cursors.clear()
 
 
 def _change_marks(link: Link) -> tuple[int, list[Row]]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from time import monotonic, sleep
 from weakref import WeakSet
 
@@ -67,14 +66,18 @@ class DatabaseFile:
         """Whether what we write still reaches the file of this name."""
         if self.is_stale or (self._id and file_id(name) != self._id):
             return False
+        # After a stat of the log, Linux gives its next write a fresh mtime, which slows the sync.
         wal_id = self.wal_id  # another thread may close the last connection meanwhile
-        return not wal_id or file_id(self._wal_path) == wal_id or wal_id is not self.wal_id
+        return not wal_id or os.access(self._wal_path, os.F_OK) or wal_id is not self.wal_id
 
-    def has_lost_shm_or_lock(self) -> bool:
-        """Deleting either of these files loses nothing at once, so we look less often."""
+    def check_side_files(self) -> None:
+        """Become stale if a file beside the database is not the one that we have open."""
         with _mutex:
-            lost_shm = self._shm_id is not None and file_id(self._shm_path) != self._shm_id
-        return lost_shm or self.write_lock.is_deleted()
+            ids = self.wal_id, self._shm_id
+            if self.write_lock.is_deleted() or (
+                self.wal_id and ids != (file_id(self._wal_path), file_id(self._shm_path))
+            ):
+                self.is_stale = True
 
     def add(self, link: Link) -> None:
         with _mutex:
@@ -93,6 +96,7 @@ class DatabaseFile:
             with suppress(Exception):
                 if link.raw.in_transaction:
                     link.raw.execute("ROLLBACK")
+                self.check_side_files()
                 if self.wal_id and not self._links and not self.is_at(self.path):
                     # SQLite would leave the latest commits in a log that has lost its name or file.
                     link.raw.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -109,9 +113,11 @@ class DatabaseFile:
         """Stop other processes from deleting or resetting the log while we have it open."""
         with _mutex:
             if byte_locks.AVAILABLE:
-                with self._as_busy():
+                try:
                     byte_locks.lock(self._descriptor(self.path), _SHARED, _SHARED_SIZE + 1)
                     byte_locks.lock(self._descriptor(self._shm_path), _WAL_OPEN)
+                except OSError as error:
+                    raise self._explain(error) from None
             self.wal_id, self._shm_id = file_id(self._wal_path), file_id(self._shm_path)
         notes = self.write_lock.notes
         notes[WAL_INODE], notes[SHM_INODE] = _inode(self._wal_path), _inode(self._shm_path)
@@ -124,9 +130,11 @@ class DatabaseFile:
         if byte_locks.AVAILABLE:
             wal = self.wal_id is not None
             path, start = (self._shm_path, _WAL_WRITE) if wal else (self.path, _RESERVED)
-            with self._as_busy():
+            try:
                 self._write_byte = self._descriptor(path), start
                 byte_locks.take_over(*self._write_byte, 2 if wal and stop_checkpoints else 1)
+            except OSError as error:
+                raise self._explain(error) from None
 
     def allow_checkpoints(self) -> None:
         if self._write_byte and self._write_byte[1] == _WAL_WRITE:
@@ -213,14 +221,10 @@ class DatabaseFile:
         while self._descriptors:
             byte_locks.release_descriptor(self._descriptors.popitem()[1])
 
-    @contextmanager
-    def _as_busy(self) -> Iterator[None]:
-        try:
-            yield
-        except BlockingIOError:
-            raise DatabaseBusy(f"{self.path} stayed locked by another connection.") from None
-        except OSError as error:
-            raise DatabaseUnavailable(f"Cannot lock {self.path}: {error}.") from None
+    def _explain(self, error: OSError) -> DatabaseUnavailable:
+        if isinstance(error, BlockingIOError):
+            return DatabaseBusy(f"{self.path} stayed locked by another connection.")
+        return DatabaseUnavailable(f"Cannot lock {self.path}: {error}.")
 
     def _leave_to_parent(self) -> None:
         """SQLite tracks locks for each process. While a fork has an inherited connection open,
