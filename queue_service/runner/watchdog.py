@@ -43,7 +43,7 @@ class Watchdog:
         due_at = monotonic() + _INTERVAL
         while not stopped.wait(_INTERVAL):
             claims = self._claims()
-            _excuse(claims, monotonic() - due_at)
+            _excuse(claims, monotonic() - due_at, 0)
             claims = [claim for claim in claims if not claim.finished]
             for claim in claims:
                 if not claim.is_async and claim.overdue_by() > 0:
@@ -63,7 +63,7 @@ class Watchdog:
 
     def _check_tasks(self, claims: list[Claim]) -> None:
         """This runs on the event loop, so no item is blocking it now."""
-        _excuse(claims, monotonic() - (self._asked_at or 0))
+        _excuse(claims, monotonic() - (self._asked_at or 0), _INTERVAL)
         self._asked_at = None
         for claim in claims:
             if claim.cause and claim.overdue_by() > CANCEL_TIME:
@@ -86,7 +86,7 @@ def _judge_blocked_loop(claims: list[Claim]) -> None:
             claim.postpone(CANCEL_TIME)
 
 
-def _excuse(claims: list[Claim], lateness: float) -> None:
+def _excuse(claims: list[Claim], lateness: float, unnoticed: float) -> None:
     if lateness > _LATE and len(claims) > 1:
         for claim in claims:
-            claim.excuse(lateness + _INTERVAL)  # the delay may have begun before we noticed it
+            claim.excuse(lateness + unnoticed)

@@ -98,7 +98,7 @@ class Worker:
 
     def lend(self, claim: Claim) -> LentTransaction:
         claim.lent = LentTransaction(
-            self.queue.database, self.policy.timeout, claim.token ^ claim.item_id
+            self.queue.database, self.policy.timeout + 1, claim.token ^ claim.item_id
         )
         if claim.cause:
             raise LeaseLost

@@ -90,6 +90,19 @@ def test_c_code_that_holds_the_gil_past_its_timeout_fails_alone(site, queue):
     assert ([failed.data for failed in queue.failed_items()], queue.number_of_items()) == ([2], 0)
 
 
+@on_sqlite
+def test_threads_that_all_spin_still_time_out(site, queue):
+    site.write("""
+        @service.worker("q", timeout=0.5, max_attempts=1)
+        def work(n):
+            while True:
+                pass
+    """)
+    queue.create_items(range(16))
+    site.run("queue-cron", "--threads", 16, "--time-limit", 80)
+    assert len(queue.failed_items()) == 16
+
+
 def test_a_timeout_restarts_no_other_item_and_holds_up_no_new_one(site, service, queue):
     site.write("""
         service.worker("q", timeout=0.3, max_attempts=2, backoff=0)(lambda n: wait_for("never"))
