@@ -138,4 +138,6 @@ def _place(error: BaseException) -> str:
 
 
 def _cause(error: BaseException) -> str:
+    if isinstance(error, SyntaxError):
+        return f"{type(error).__name__}: {error.msg}"
     return str(error) if isinstance(error, QueueServiceError) else headline(describe(error))
