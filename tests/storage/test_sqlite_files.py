@@ -306,23 +306,27 @@ class TestWhenThePathNamesAnotherFile:
         assert "was deleted or replaced" in site.finish(daemon).stderr
 
 
-def test_a_write_during_which_the_file_is_replaced_is_not_acknowledged(path, url, journal):
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+@pytest.mark.parametrize("moment", ["database_list", "sqlite_master", "BEGIN", "INSERT", "COMMIT"])
+def test_a_write_during_which_the_file_is_replaced_follows_or_says_so(path, url, mode, moment):
+    ask(path, f"PRAGMA journal_mode = {mode}", "CREATE TABLE ledger (n)")
     swaps = []
 
     def connect():
         connection = sqlite3.connect(path, check_same_thread=False)
-        connection.set_trace_callback(lambda sql: "INSERT" in sql and swaps and swaps.pop()())
+        connection.set_trace_callback(lambda sql: moment in sql and swaps and swaps.pop()())
         return connection
 
     backup = make_backup(path.with_name("backup"), "restored")
     with QueueService(create_engine(url, creator=connect)) as service:
         service.queue("q").create_item("before")
+        service.close()
         swaps.append(lambda: backup.rename(path))
         try:
             service.queue("q").create_item("during")
             acknowledged = ["during"]
-        except DatabaseUnavailable:
-            acknowledged = []
+        except DatabaseUnavailable as error:
+            acknowledged = [] if "replaced" in str(error) else [error]
         service.queue("q").create_item("after")
     assert payloads(path) == ["restored", *acknowledged, "after"]
 
@@ -364,7 +368,10 @@ class TestTheLogOfAKilledProcess:
         site.write("service.queue('q').create_item('before'); os._exit(0)")
         site.run("python", site.app, app=False)
 
-    def test_is_never_applied_to_another_file(self, path, queue):
+    @pytest.mark.parametrize("has_index", [True, False])
+    def test_is_never_applied_to_another_file(self, path, queue, has_index):
+        if not has_index:
+            os.unlink(f"{path}-shm")
         move_a_backup_in(path)
         with pytest.raises(SetupError, match="written for another file"):
             queue.create_item("after")

@@ -136,9 +136,9 @@ class SQLite(Dialect):
             self.path = opened  # the engine has a creator that ignores its URL
             self._file = state.file = DatabaseFile.at(os.path.realpath(opened))
         file = state.file
-        file.add(link)
         if not file.is_at(self.path):
             raise DatabaseUnavailable(f"{self.path} was replaced while it was being opened.")
+        file.add(link)
         if hasattr(link.raw, "autocommit"):  # Python 3.12 can hold a transaction open for good
             link.raw.autocommit = True
         link.execute("PRAGMA busy_timeout = 4000").fetchall()
@@ -186,7 +186,7 @@ class SQLite(Dialect):
 
     def classify(self, error: Exception) -> Trouble:
         name = getattr(error, "sqlite_errorname", "SQLITE_ERROR")
-        if name == "SQLITE_READONLY_DBMOVED":
+        if name in ("SQLITE_READONLY_DBMOVED", "SQLITE_IOERR_DELETE_NOENT"):  # it was replaced
             return Trouble.LOST
         return _TROUBLES.get(name.split("_")[1], Trouble.OTHER)
 
@@ -227,8 +227,12 @@ class SQLite(Dialect):
         link.execute("BEGIN IMMEDIATE")
         file.write_lock.note_wait()
         if (journal := sqlite_journal.state(file)) is not Journal.OURS:
-            sqlite_journal.keep_if_wal(link, file)
-            file.keep_write_lock(stop_checkpoints=journal is Journal.LEAVING)
+            try:
+                sqlite_journal.keep_if_wal(link, file)
+                file.keep_write_lock(stop_checkpoints=journal is Journal.LEAVING)
+            except DatabaseUnavailable:
+                self._follow_path()  # or else every retry would get this same connection
+                raise
 
     def after_commit(self, link: Link) -> None:
         file = _state(link).file

@@ -28,6 +28,8 @@ _USES_WAL = _SHARED + _SHARED_SIZE
 _WAL_WRITE, _WAL_CHECKPOINT, _WAL_OPEN = 120, 121, 128
 #: The longest that a fork waits for another thread's transaction, in seconds from its start.
 _FORK_WAIT = 5.0
+_LOCK_WAIT = 4.0
+_MISSING = -1
 
 
 class DatabaseFile:
@@ -59,7 +61,7 @@ class DatabaseFile:
                 " subprocess or multiprocessing's spawn method."
             )
         if not file.wal_id:
-            file._check_wal()
+            file._prepare_to_open()
         return file
 
     def is_at(self, name: str) -> bool:
@@ -92,12 +94,13 @@ class DatabaseFile:
 
     def close(self, link: Link) -> None:
         with _mutex:
+            was_last = self._links == {link}
             self._links.discard(link)
             with suppress(Exception):
                 if link.raw.in_transaction:
                     link.raw.execute("ROLLBACK")
                 self.check_side_files()
-                if self.wal_id and not self._links and not self.is_at(self.path):
+                if self.wal_id and was_last and not self.is_at(self.path):
                     # SQLite would leave the latest commits in a log that has lost its name or file.
                     link.raw.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
             if not self._links:
@@ -149,8 +152,8 @@ class DatabaseFile:
                 self._write_byte = None
         self.write_lock.release()
 
-    def _check_wal(self) -> None:
-        """SQLite would use whatever -wal and -shm it finds, even those of another file."""
+    def _prepare_to_open(self) -> None:
+        """SQLite would use whatever log or journal it finds, even those of another file."""
         for path in (self._wal_path, self._shm_path):
             if os.path.exists(path) and _is_writable(self.path) and not _is_writable(path):
                 sleep(0.1)  # if one of our processes has just made it, it is about to change that
@@ -165,24 +168,26 @@ class DatabaseFile:
                     f"The -wal or -shm file of {self.path} was deleted while in use. The processes"
                     " that have it open save their work at their next query or when they stop."
                 )
-        if self._has_foreign_wal():
-            with self.write_lock.held(_FORK_WAIT):
-                if self._has_foreign_wal():
-                    self._remove_wal()
+        if any(map(os.path.exists, (self._wal_path, self._shm_path, f"{self.path}-journal"))):
+            with suppress(DatabaseUnavailable):
+                self.write_lock.open()
+            if self._is_replacement():
+                # Whoever is writing to the old file must finish first, and delete its journal.
+                with self.write_lock.held(_LOCK_WAIT):
+                    if self._is_replacement() and self._has_foreign_wal():
+                        self._remove_wal()
 
     def _has_wal(self) -> bool:
         return os.path.exists(self._wal_path) and os.path.exists(self._shm_path)
 
+    def _is_replacement(self) -> bool:
+        return self.write_lock.notes[DATABASE_INODE] not in (0, _inode(self.path))
+
     def _has_foreign_wal(self) -> bool:
-        if not self._has_wal():
-            return False
-        with suppress(DatabaseUnavailable):
-            self.write_lock.open()
         notes = self.write_lock.notes
         return bool(
             notes[WAL_INODE] == _inode(self._wal_path)
-            and notes[SHM_INODE] == _inode(self._shm_path)
-            and notes[DATABASE_INODE] != _inode(self.path)
+            and _inode(self._shm_path) in (notes[SHM_INODE], _MISSING)
             and not self._is_locked(self.path, _SHARED)
         )
 
@@ -213,7 +218,11 @@ class DatabaseFile:
     def _descriptor(self, path: str) -> int:
         if path not in self._descriptors:
             with _mutex:
-                self._descriptors.setdefault(path, byte_locks.open_descriptor(path))
+                fd = byte_locks.open_descriptor(path)
+                if file_id(self.path) != self._id:
+                    byte_locks.release_descriptor(fd)
+                    raise DatabaseBusy(f"{self.path} was replaced while it was being opened.")
+                self._descriptors[path] = fd
         return self._descriptors[path]
 
     def _unlock(self) -> None:
@@ -258,7 +267,7 @@ class DatabaseFile:
 
 
 def _inode(path: str) -> float:
-    return float((file_id(path) or (0, -1))[1])
+    return float((file_id(path) or (0, _MISSING))[1])
 
 
 def _is_writable(path: str) -> bool:
