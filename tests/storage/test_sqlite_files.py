@@ -9,12 +9,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from sqlalchemy import create_engine, text
+from sqlalchemy import create_engine, event, text
 
 from queue_service import DatabaseUnavailable, QueueService, SetupError
 from tests.support.sqlite import ask, payloads
@@ -63,10 +64,14 @@ def test_items_survive_a_worker_that_copies_the_folder(site, path, journal):
         def work(n):
             service.queue("done").create_item(f"done {n}")
             note(n)
+
+        while True:
+            service.run_queues()
+            time.sleep(0.01)
     """)
     with QueueService(site.url) as service:
         service.queue("backups").create_item(None)
-    daemon = site.start("queue-service", "run")
+    runner = site.start("python", site.app, app=False)
     site.wait_for_notes()
     for n in range(3):
         with QueueService(site.url) as service:
@@ -74,8 +79,8 @@ def test_items_survive_a_worker_that_copies_the_folder(site, path, journal):
         site.wait_for_notes(n + 2)
     done = ["done 0", "done 1", "done 2"]
     wait_until(lambda: payloads(path) == done, timeout=5)
-    site.signal_all(daemon, signal.SIGKILL)
-    site.finish(daemon)
+    site.signal_all(runner, signal.SIGKILL)
+    site.finish(runner)
     assert payloads(path) == done
 
 
@@ -105,6 +110,28 @@ def test_a_transaction_keeps_its_lock_while_the_files_are_read(path, service, mo
     assert service.run_queues().processed == 1
     assert answers == ["database is locked"]
     assert ask(path, "INSERT INTO ledger VALUES (3)", "SELECT n FROM ledger") == [1, 3]
+
+
+@with_ofd_locks
+@pytest.mark.parametrize("moment", ["journal_mode", "INSERT", "COMMIT"])
+def test_the_apps_first_write_is_safe_from_a_thread_that_reads_the_files(path, service, moment):
+    make_backup(path, "before")
+    answers = []
+
+    def intrude():
+        read_every_file(path)
+        answers.append(ask(path, "CREATE TABLE ledger (n)", timeout=0))
+
+    def trace(sql):
+        if moment in sql and not answers:
+            pool.submit(intrude).result()
+
+    event.listen(service.database.engine, "connect", lambda raw, _: raw.set_trace_callback(trace))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        service.queue("q").create_item("during")
+    expected = [] if moment == "journal_mode" else ["database is locked"]
+    assert (answers, payloads(path)) == ([expected], ["before", "during"])
 
 
 def test_no_reader_sees_a_large_transaction_whose_worker_reads_the_files(path, service):

@@ -17,6 +17,7 @@ FileId = tuple[int, int]
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length and pid
 _CANARIES = 2**40
+_POSIX_READ = fcntl.LOCK_SH | fcntl.LOCK_NB
 #: Descriptors that we no longer need. Closing one could drop the locks of the app's connections.
 _spare: list[int] = []
 
@@ -75,17 +76,24 @@ def holder(fd: int, start: int) -> int | None:
     return None if kind == fcntl.F_UNLCK else int(pid)
 
 
+def set_canary(fd: int) -> None:
+    """Take a POSIX lock on an unused byte, which is lost whenever SQLite's own locks are."""
+    fcntl.lockf(fd, _POSIX_READ, 1, _CANARIES + os.getpid())
+
+
+def check_canary(fd: int) -> None:
+    if holder(fd, _CANARIES + os.getpid()) is None:
+        raise BlockingIOError
+
+
 def take_over(fd: int, start: int, length: int) -> None:
     """Put an OFD lock in the place of this process's POSIX lock at `start`, with no gap.
 
-    Raise BlockingIOError if that lock was lost. The canary is a POSIX lock on an unused byte,
-    which shows whether another thread has closed the file between these calls.
+    Raise BlockingIOError if that lock was lost, which another thread can cause at any moment.
     """
-    pid, shared = os.getpid(), fcntl.LOCK_SH | fcntl.LOCK_NB
-    fcntl.lockf(fd, shared, 1, _CANARIES + pid)
-    if holder(fd, start) != pid:
+    set_canary(fd)
+    if holder(fd, start) != os.getpid():
         raise BlockingIOError
-    fcntl.lockf(fd, shared, 1, start)  # a write lock would conflict with our new one
+    fcntl.lockf(fd, _POSIX_READ, 1, start)  # a write lock would conflict with our new one
     lock(fd, start, length)
-    if holder(fd, _CANARIES + pid) is None:
-        raise BlockingIOError
+    check_canary(fd)

@@ -182,7 +182,9 @@ class SQLite(Dialect):
 
     def close(self, link: Link) -> None:
         sqlite_borrower.close_cursors(link)
-        _state(link).file.close(link)
+        file = _state(link).file
+        # Deleting the log is safe only under a POSIX lock, so we do not risk it at every call.
+        file.close(link, keep_log=sqlite_journal.state(file) is Journal.LEAVING)
 
     def classify(self, error: Exception) -> Trouble:
         name = getattr(error, "sqlite_errorname", "SQLITE_ERROR")
@@ -220,19 +222,21 @@ class SQLite(Dialect):
         return file is not None and file.write_lock.just_stalled()
 
     def can_autocommit(self, link: Link) -> bool:
-        return sqlite_journal.state(_state(link).file) is Journal.OURS
+        # Only another thread could drop SQLite's lock in the middle of one statement, and only
+        # a writer that ignores our write lock could then get in.
+        is_ours = sqlite_journal.state(_state(link).file) is Journal.OURS
+        return is_ours and threading.active_count() == 1
 
     def begin(self, link: Link) -> None:
         file = _state(link).file
         link.execute("BEGIN IMMEDIATE")
         file.write_lock.note_wait()
-        if (journal := sqlite_journal.state(file)) is not Journal.OURS:
-            try:
-                sqlite_journal.keep_if_wal(link, file)
-                file.keep_write_lock(stop_checkpoints=journal is Journal.LEAVING)
-            except DatabaseUnavailable:
-                self._follow_path()  # or else every retry would get this same connection
-                raise
+        try:
+            sqlite_journal.keep_if_wal(link, file)
+            file.keep_write_lock(stop_checkpoints=sqlite_journal.state(file) is Journal.LEAVING)
+        except DatabaseUnavailable:
+            self._follow_path()  # or else every retry would get this same connection
+            raise
 
     def after_commit(self, link: Link) -> None:
         file = _state(link).file

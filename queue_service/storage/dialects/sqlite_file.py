@@ -92,7 +92,7 @@ class DatabaseFile:
             notes[JOURNAL] = notes[WAL_INODE] = 0
             notes[DATABASE_INODE] = self._id[1]
 
-    def close(self, link: Link) -> None:
+    def close(self, link: Link, *, keep_log: bool) -> None:
         with _mutex:
             was_last = self._links == {link}
             self._links.discard(link)
@@ -103,6 +103,8 @@ class DatabaseFile:
                 if self.wal_id and was_last and not self.is_at(self.path):
                     # SQLite would leave the latest commits in a log that has lost its name or file.
                     link.raw.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            if keep_log:
+                link.raw.close()
             if not self._links:
                 self._unlock()  # so that SQLite can empty and delete the log
             link.raw.close()
@@ -112,12 +114,22 @@ class DatabaseFile:
             for link in self._links.difference(_busy.copy()):
                 link.close()
 
-    def keep_wal(self) -> None:
+    def watch_locks(self) -> None:
+        """Call this before the read that may open the log, and then `keep_wal(watched=True)`."""
+        if byte_locks.AVAILABLE and not self.wal_id:
+            try:
+                byte_locks.set_canary(self._descriptor(self.path))
+            except OSError as error:
+                raise self._explain(error) from None
+
+    def keep_wal(self, *, watched: bool = False) -> None:
         """Stop other processes from deleting or resetting the log while we have it open."""
         with _mutex:
             if byte_locks.AVAILABLE:
                 try:
                     byte_locks.lock(self._descriptor(self.path), _SHARED, _SHARED_SIZE + 1)
+                    if watched and not self.wal_id:
+                        byte_locks.check_canary(self._descriptor(self.path))
                     byte_locks.lock(self._descriptor(self._shm_path), _WAL_OPEN)
                 except OSError as error:
                     raise self._explain(error) from None

@@ -38,6 +38,7 @@ def state(file: DatabaseFile) -> Journal:
 
 def review(link: Link, file: DatabaseFile, shared: bool, *, durable: bool) -> bool:
     """Change the journal mode if that is due. Return whether the app shares the file."""
+    file.watch_locks()
     ours = _whose_tables(link)
     shared = shared or not all(ours)
     # Without locks that survive a copy of the file, WAL could lose commits in another way.
@@ -53,16 +54,17 @@ def review(link: Link, file: DatabaseFile, shared: bool, *, durable: bool) -> bo
             if _is_switch_due(link, file, wanted):
                 mode = "WAL" if wanted is Journal.OURS else "DELETE"
                 link.execute(f"PRAGMA journal_mode = {mode}").fetchall()
+                file.watch_locks()
             if wanted is Journal.LEAVING and not _is_wal(link):
                 file.write_lock.notes[JOURNAL] = Journal.THEIRS.value
         _whose_tables(link)  # a read opens the new log
-    keep_if_wal(link, file)
+    keep_if_wal(link, file, watched=True)
     return shared
 
 
-def keep_if_wal(link: Link, file: DatabaseFile) -> None:
+def keep_if_wal(link: Link, file: DatabaseFile, *, watched: bool = False) -> None:
     if not file.wal_id and _is_wal(link):
-        file.keep_wal()
+        file.keep_wal(watched=watched)
 
 
 def _is_wal(link: Link) -> bool:
