@@ -10,8 +10,8 @@ from sqlalchemy import insert, literal, select
 from benchmarks.harness import TITLES, Bench, expect, scenario, timed
 from benchmarks.results import Result
 from queue_service import QueueService
+from queue_service.backends.records import STATES
 from queue_service.storage import history
-from queue_service.storage.listings import STATES
 from queue_service.storage.tables import failures, items
 from queue_service.web import create_app
 from tests.support.site import BIN
@@ -49,7 +49,7 @@ def counters(bench: Bench) -> Iterator[Result]:
         return count / timed(lambda: expect(service.run_queues().processed, count, "items done"))
 
     def drain_uncounted(database: str) -> float:
-        with patch.object(history, "count", lambda *_: None):
+        with patch.object(history, "record", lambda *_: None):
             return drain(database)
 
     for database in bench.databases:

@@ -21,9 +21,9 @@ from queue_service.errors import (
     SetupError,
     UsageError,
 )
+from queue_service.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.queues.item import Item, ItemInfo, Stats
 from queue_service.queues.queue import Queue
-from queue_service.runner.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.runner.report import Report
 from queue_service.service import QueueService
 from queue_service.storage.schema import include_name

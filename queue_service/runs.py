@@ -1,128 +1,126 @@
-"""The three kinds of run, each put together from hooks, workers and the one drain loop."""
-
-from __future__ import annotations
+"""The three kinds of run. Each is a choice of executors for the one runner."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from queue_service.batch.manager import BatchManager
+from queue_service.cron.crontab import Crontab
 from queue_service.errors import DatabaseBusy
+from queue_service.queues.registry import Registry
+from queue_service.runner.executor import Executor, WorkerExecutor
 from queue_service.runner.loop import Runner
+from queue_service.runner.options import RunOptions
+from queue_service.runner.recovery import Supervision
 from queue_service.runner.report import Report
-from queue_service.runner.shift import Shift
-from queue_service.runner.worker import Worker
-from queue_service.storage import history
-from queue_service.storage.database import RUNNER_PATIENCE
+from queue_service.storage.backend import SQLBackend
 
-if TYPE_CHECKING:
-    from queue_service.service import QueueService
-
-Kind = Literal["queue-cron", "cron", "run"]
-
+#: A daemon notes that it is alive this often. A cron run waits as long for a lock to fire ticks.
 _HEARTBEAT = 60.0
-_EMBEDDED_POLL = 1.0
-#: Seconds that a drain inside the app's scheduler may last, so that its shutdown is not held up.
-_EMBEDDED_TURN = 5.0
+#: Inside the app's own scheduler, queues are polled this often, and a run lasts this long at most,
+#: so that it does not hold up the scheduler's shutdown.
+_EMBEDDED_POLL, _EMBEDDED_RUN = 1.0, 5.0
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """What one process runs."""
 
-    kind: Kind
+    kind: Literal["queue-cron", "cron", "run"]
     #: The names of the queues and hooks. No names means all of them, and None means none.
     queues: tuple[str, ...] | None = ()
     hooks: tuple[str, ...] | None = None
     force: bool = False
 
-    def workers(self, service: QueueService) -> list[Worker]:
-        chosen: list[Worker] = []
-        if self.hooks is not None:
-            chosen += service.crontab.named(self.hooks)
-        if self.queues:
-            chosen += service.registry.named(self.queues)
-        elif self.queues is not None:
-            every = service.registry.workers.values()
-            chosen += [w for w in every if not (self.kind == "cron" and w.policy.skip_on_cron)]
-            chosen += service.batch_manager.workers()
-        return chosen
 
-    def run(self, service: QueueService, shift: Shift) -> Report:
-        workers = self.workers(service)
-        if shift.board.stopping:
-            return Runner(workers, shift).run()
-        if shift.forever:
+@dataclass(frozen=True)
+class Runs:
+    backend: SQLBackend
+    registry: Registry
+    crontab: Crontab
+    batches: BatchManager
+
+    def executors(self, plan: Plan) -> list[Executor]:
+        hooks = [] if plan.hooks is None else self.crontab.named(plan.hooks)
+        workers = self.registry.named(plan.queues or ())
+        if plan.queues == ():
+            every = self.registry.workers.values()
+            workers = [w for w in every if not (plan.kind == "cron" and w.options.skip_on_cron)]
+        batches = self.batches.workers() if plan.queues == () else []
+        return [*hooks, *(WorkerExecutor(w, self.registry.around) for w in workers), *batches]
+
+    def run(
+        self, plan: Plan, options: RunOptions, supervision: Supervision | None = None
+    ) -> Report:
+        executors = self.executors(plan)
+        only_recovers = supervision is not None and supervision.table.closed
+        if options.forever and not only_recovers:
             from queue_service.cron import scheduler
 
-            runner = Runner(workers, shift)
-            with scheduler.running(self._jobs(service, runner.stir)):
+            # Hooks need no notifications, because the scheduler that fires a tick says so itself.
+            runner = Runner(executors, options, supervision, listen=plan.queues is not None)
+            with scheduler.running(self._jobs(plan, runner.notify)):
                 return runner.run()
-        if not shift.relief:
-            self._begin(service, shift)
-        return Runner(workers, shift).run()
+        if not (only_recovers or (supervision and supervision.earlier)):
+            with suppress(DatabaseBusy):  # Another run has a long transaction. The runner can wait.
+                self._note_run(plan)
+            self._fire_ticks(plan, min(options.deadline, monotonic() + _HEARTBEAT))
+        return Runner(executors, options, supervision).run()
 
-    def _begin(self, service: QueueService, shift: Shift) -> None:
-        with suppress(DatabaseBusy):  # another run's long transaction: the drain loop can wait
-            self._beat(service)
-        if self.hooks is None:
+    def add_to_scheduler(self, theirs: Any, *, queues: bool) -> None:
+        from queue_service.cron import scheduler
+
+        def drain(plan: Plan) -> Callable[[], float]:
+            def job() -> float:
+                options = RunOptions(deadline=monotonic() + _EMBEDDED_RUN)
+                return 0 if Runner(self.executors(plan), options).run().started else _EMBEDDED_POLL
+
+            return job
+
+        plan = Plan("run", () if queues else None, hooks=())
+        jobs = self._jobs(plan, lambda: scheduler.run_soon(theirs, "hooks"))
+        jobs["hooks"] = drain(Plan("run", None, hooks=()))
+        if queues:
+            jobs["queues"] = drain(Plan("run"))
+        scheduler.add_jobs(theirs, jobs)
+
+    def _fire_ticks(self, plan: Plan, give_up_at: float) -> None:
+        if plan.hooks is None:
             return
-        hooks = service.crontab.named(self.hooks)
-        if self.force:
-            service.crontab.force(hooks)
+        hooks = self.crontab.named(plan.hooks)
+        if plan.force:
+            self.crontab.force(hooks)
             return
-        give_up_at = min(shift.deadline, monotonic() + _HEARTBEAT)
         while True:
             try:
-                service.crontab.fire_due(hooks, main_run=True)
+                self.crontab.fire_due(hooks, main_run=True)
                 return
             except DatabaseBusy:
                 if monotonic() > give_up_at:
                     raise
 
-    def _beat(self, service: QueueService) -> None:
-        """Tell `status` and `health` which duties are being done, and clear up."""
-        kinds = ["cron"] if self.hooks == () and not self.force else []
-        if self.queues is not None and self.kind != "cron":
+    def _note_run(self, plan: Plan) -> None:
+        """Tell `status` and `health` which duties are being done, and delete what is old."""
+        kinds = ["cron"] if plan.hooks == () and not plan.force else []
+        if plan.queues is not None and plan.kind != "cron":
             kinds.append("queue-cron")
         if kinds:
-            service.database.write(lambda tx: history.beat(tx, kinds), patience=RUNNER_PATIENCE)
-            service.batch_manager.prune()
+            self.backend.note_run(kinds)
+            self.batches.prune()
 
-    def _jobs(self, service: QueueService, on_tick: Callable[[], None]) -> dict[str, Any]:
+    def _jobs(self, plan: Plan, on_tick: Callable[[], None]) -> dict[str, Any]:
         beat_at = 0.0
 
         def heartbeat() -> None:
             nonlocal beat_at
             if monotonic() >= beat_at:
-                self._beat(service)
+                self._note_run(plan)
                 beat_at = monotonic() + _HEARTBEAT - 1
 
         def ticks() -> float:
-            wait = service.crontab.fire_due(service.crontab.named(()), main_run=False)
+            wait = self.crontab.fire_due(self.crontab.named(()), main_run=False)
             on_tick()
             return wait
 
-        return {"heartbeat": heartbeat} | ({} if self.hooks is None else {"ticks": ticks})
-
-
-def add_to_scheduler(service: QueueService, theirs: Any, *, queues: bool) -> None:
-    from queue_service.cron import scheduler
-
-    def drain(plan: Plan) -> Callable[[], float]:
-        def job() -> float:
-            shift = Shift(deadline=monotonic() + _EMBEDDED_TURN)
-            report = Runner(plan.workers(service), shift).run()
-            return 0 if report.started else _EMBEDDED_POLL
-
-        return job
-
-    def run_hooks_now() -> None:
-        scheduler.run_soon(theirs, "hooks")
-
-    jobs = Plan("run", () if queues else None, hooks=())._jobs(service, run_hooks_now)
-    jobs["hooks"] = drain(Plan("run", None, hooks=()))
-    if queues:
-        jobs["queues"] = drain(Plan("run"))
-    scheduler.add_jobs(theirs, jobs)
+        return {"heartbeat": heartbeat} | ({} if plan.hooks is None else {"ticks": ticks})

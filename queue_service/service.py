@@ -8,11 +8,11 @@ from datetime import tzinfo
 from math import inf
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Concatenate, Protocol, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Protocol, Self, TypeVar, Unpack, overload
 
 from sqlalchemy import URL
 
-from queue_service import runs
+from queue_service.backends.base import Backend
 from queue_service.batch.builder import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE, Batch
 from queue_service.batch.catalog import Named
 from queue_service.batch.manager import BatchManager
@@ -23,12 +23,19 @@ from queue_service.cron.schedule import Schedule
 from queue_service.errors import SetupError, UsageError
 from queue_service.queues.names import check_name
 from queue_service.queues.payloads import DEFAULT_LIMIT
-from queue_service.queues.queue import Queue
-from queue_service.runner.policy import Backoff, Policy
-from queue_service.runner.registry import Backend, Registry, WorkerFunction
+from queue_service.queues.queue import DEFAULT_LEASE_TIME, Queue
+from queue_service.queues.registry import Registry
+from queue_service.queues.workers import (
+    Around,
+    HookKeywords,
+    WorkerFunction,
+    WorkerKeywords,
+    WorkerOptions,
+)
+from queue_service.runner.options import DEFAULT_TASKS, DEFAULT_THREADS, RunOptions
 from queue_service.runner.report import Report
-from queue_service.runner.shift import DEFAULT_TASKS, Shift
-from queue_service.runner.worker import Around
+from queue_service.runs import Plan, Runs
+from queue_service.storage.backend import SQLBackend
 from queue_service.storage.database import Database
 from queue_service.storage.urls import Target
 from queue_service.times import Duration, seconds
@@ -54,17 +61,24 @@ class QueueService:
         timezone: str | tzinfo = "UTC",
         auto_migrate: bool = True,
         session_factory: Callable[..., Session] | None = None,
-        backends: Mapping[str, Backend] | None = None,
+        backends: Mapping[str, Target | type[Queue[Any]]] | None = None,
         max_payload: int = DEFAULT_LIMIT,
     ) -> None:
-        def open_database(target: Target) -> Database:
-            return Database(target, auto_migrate=auto_migrate)
+        def open_backend(target: Target) -> Backend:
+            return SQLBackend(Database(target, auto_migrate=auto_migrate))
 
-        self.database = open_database(_file_beside_caller() if database is None else database)
+        target = _file_beside_caller() if database is None else database
+        self.database = Database(target, auto_migrate=auto_migrate)
         self.database.lender.session_factory = session_factory
-        self.registry = Registry(self.database, backends or {}, max_payload, open_database)
-        self.crontab = Crontab(self.database, timezone)
-        self.batch_manager = BatchManager(self.database, max_payload)
+        self.backend = SQLBackend(self.database)
+        others = {
+            name: other if isinstance(other, type) else open_backend(other)
+            for name, other in (backends or {}).items()
+        }
+        self.registry = Registry(self.backend, others, max_payload)
+        self.crontab = Crontab(self.backend, timezone)
+        self.batch_manager = BatchManager(self.backend, max_payload)
+        self.runs = Runs(self.backend, self.registry, self.crontab, self.batch_manager)
         self.updates = Updates(self.batch_manager)
 
     def __enter__(self) -> Self:
@@ -75,13 +89,13 @@ class QueueService:
 
     def close(self) -> None:
         """Close our idle connections. An engine that was passed in is left as it is."""
-        for database in self.registry.databases:
-            database.close()
+        for backend in self.registry.backends:
+            backend.close()
 
     def migrate(self) -> None:
         """Create or upgrade the schema, in every backend's database too."""
-        for database in self.registry.databases:
-            database.migrate()
+        for backend in self.registry.backends:
+            backend.migrate()
 
     # Queues and workers
 
@@ -93,34 +107,12 @@ class QueueService:
         """The queue of that name. Without `type`, its payloads are what its worker takes."""
         return self.registry.queue(name, type)
 
-    def worker(
-        self,
-        name: str,
-        *,
-        budget: Duration | None = None,
-        lease_time: Duration = 30,
-        timeout: Duration = 3600,
-        max_attempts: int = 10,
-        backoff: Backoff = 10,
-        skip_on_cron: bool = False,
-        concurrency: int | None = None,
-        rate_limit: str | None = None,
-    ) -> WorkerDecorator:
+    def worker(self, name: str, **options: Unpack[WorkerKeywords]) -> WorkerDecorator:
         """Register the decorated function as the worker of the queue `name`."""
         if callable(name):
             raise UsageError('A worker needs its queue\'s name: write @service.worker("name").')
-        queue_name = check_name(name, "The queue name")
-        policy = Policy.checked(
-            budget=budget,
-            lease_time=lease_time,
-            timeout=timeout,
-            max_attempts=max_attempts,
-            backoff=backoff,
-            skip_on_cron=skip_on_cron,
-            concurrency=concurrency,
-            rate_limit=rate_limit,
-        )
-        return lambda function: self.registry.add_worker(queue_name, function, policy)
+        queue, checked = check_name(name, "The queue name"), WorkerOptions(**options)
+        return lambda function: self.registry.add_worker(queue, function, checked)
 
     def around_item(self, hook: Around) -> Around:
         """Register a function of an `Item` whose context manager is held while that item runs."""
@@ -132,12 +124,12 @@ class QueueService:
         *names: str,
         time_limit: Duration | None = None,
         items_limit: int | None = None,
-        threads: int = 1,
+        threads: int = DEFAULT_THREADS,
         tasks: int = DEFAULT_TASKS,
     ) -> Report:
         """What `queue-cron` does, in this process: drain these queues, or all and the batches."""
-        shift = Shift(deadline_after(time_limit), items_limit, threads, tasks)
-        return runs.Plan("queue-cron", names).run(self, shift)
+        options = RunOptions(deadline_after(time_limit), items_limit, threads, tasks)
+        return self.runs.run(Plan("queue-cron", names), options)
 
     # Cron
 
@@ -151,9 +143,7 @@ class QueueService:
         every: Duration | None = None,
         name: str | None = None,
         timezone: str | tzinfo | None = None,
-        timeout: Duration = 3600,
-        max_attempts: int = 3,
-        lease_time: Duration = 30,
+        **options: Unpack[HookKeywords],
     ) -> Callable[[F], F]: ...
     def cron(
         self,
@@ -162,18 +152,12 @@ class QueueService:
         every: Duration | None = None,
         name: str | None = None,
         timezone: str | tzinfo | None = None,
-        timeout: Duration = 3600,
-        max_attempts: int = 3,
-        lease_time: Duration = 30,
+        **options: Unpack[HookKeywords],
     ) -> Any:
         """Register the decorated function as a hook of the main cron."""
         if callable(schedule):
             return self.cron()(schedule)
-        policy = Policy.checked(
-            timeout=timeout, max_attempts=max_attempts, lease_time=lease_time, concurrency=1
-        )
-
-        return _decorator(lambda f: self.crontab.add(f, schedule, every, name, timezone, policy))
+        return _decorator(lambda f: self.crontab.add(f, schedule, every, name, timezone, options))
 
     def run_cron(
         self,
@@ -181,20 +165,20 @@ class QueueService:
         *,
         only: str | Sequence[str] = (),
         force: bool = False,
-        threads: int = 1,
+        threads: int = DEFAULT_THREADS,
         tasks: int = DEFAULT_TASKS,
     ) -> Report:
         """What `queue-service cron` does, in this process: the due hooks, then the queues."""
         names = (only,) if isinstance(only, str) else tuple(only)
-        plan = runs.Plan("cron", None if names else (), names, force)
-        return plan.run(self, Shift(deadline_after(time_limit), None, threads, tasks))
+        plan = Plan("cron", None if names else (), names, force)
+        return self.runs.run(plan, RunOptions(deadline_after(time_limit), None, threads, tasks))
 
     def schedules(self) -> list[HookStatus]:
         return self.crontab.statuses()
 
     def add_to_scheduler(self, scheduler: Any, *, queues: bool = True) -> None:
         """Have the app's own APScheduler run the hooks and, unless told not to, the queues."""
-        runs.add_to_scheduler(self, scheduler, queues=queues)
+        self.runs.add_to_scheduler(scheduler, queues=queues)
 
     # Batches and updates
 
@@ -225,7 +209,7 @@ class QueueService:
         progress_message: str = PROGRESS_MESSAGE,
         error_message: str = ERROR_MESSAGE,
         redirect: str | None = None,
-        lease_time: Duration = 30,
+        lease_time: Duration = DEFAULT_LEASE_TIME,
     ) -> Batch:
         """A new batch, to add operations to and then start."""
         messages = init_message, progress_message, error_message

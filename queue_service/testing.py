@@ -11,16 +11,16 @@ from time import monotonic
 from typing import Any, Self
 
 from queue_service import operations
+from queue_service.backends.records import State
 from queue_service.errors import UsageError
 from queue_service.queues.item import ItemInfo
+from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
-from queue_service.runner.shift import Shift
 from queue_service.runs import Plan
 from queue_service.service import QueueService, deadline_after
-from queue_service.storage.listings import State
-from queue_service.storage.transaction import Transaction
+from queue_service.storage.backend import SQLBackend
+from queue_service.storage.database import Database
 from queue_service.storage.urls import Target
-from queue_service.storage.wipe import wipe
 from queue_service.times import Duration, aware, from_stamp, micros, seconds, to_stamp
 
 __all__ = ["Harness"]
@@ -40,13 +40,18 @@ class Harness:
         self._service = service
         self._target = database
         self._undo: ExitStack | None = None
+        self._temporary: list[SQLBackend] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
-            for database in self._service.registry.databases:
-                is_main = database is self._service.database
-                undo.callback(database.retarget(self._target if is_main else "memory://"))
-                database.prepare()
+            undo.callback(self._service.database.retarget(self._target))
+            self._service.database.prepare()
+            _, *others = self._service.registry.backends
+            replacements = {other: SQLBackend(Database("memory://")) for other in others}
+            undo.enter_context(self._service.registry.redirected(replacements))
+            self._temporary = list(replacements.values())
+            for backend in self._temporary:
+                undo.callback(backend.close)
             self._undo = undo.pop_all()
         return self
 
@@ -65,13 +70,13 @@ class Harness:
 
     def clear(self) -> None:
         """Forget every item, pause, tick and batch. The app's own tables are left alone."""
-        for database in self.service.registry.databases:
-            database.write(wipe)
+        for backend in (self.service.backend, *self._temporary):
+            backend.clear()
 
     # The clock
 
     def now(self) -> datetime:
-        return from_stamp(self.service.database.read(Transaction.now))
+        return from_stamp(self.service.backend.now())
 
     def advance(self, duration: Duration) -> None:
         """Move the clock of delays, retries, leases and schedules on. It keeps running."""
@@ -87,7 +92,7 @@ class Harness:
         __tracebackhide__ = True
         deadline = deadline_after(time_limit)
         workers = self.service.registry.workers.values()
-        least_budget = min((worker.policy.budget or inf for worker in workers), default=inf)
+        least_budget = min((worker.options.budget or inf for worker in workers), default=inf)
 
         def run() -> Report:
             total = Report()
@@ -107,7 +112,7 @@ class Harness:
         """Run those of these hooks, or of all, that are due. What they enqueue is left waiting."""
         __tracebackhide__ = True
         plan = Plan("cron", None, names, force)
-        return _checked(lambda: plan.run(self.service, Shift()), allow_errors)
+        return _checked(lambda: self.service.runs.run(plan, RunOptions()), allow_errors)
 
     # Looking
 
@@ -133,8 +138,8 @@ class Harness:
             )
 
     def _shift_clock(self, length: int) -> None:
-        for database in self.service.registry.databases:
-            database.clock_offset += length
+        for backend in (self.service.backend, *self._temporary):
+            backend.database.clock_offset += length
 
 
 def _checked(run: Callable[[], Report], allow_errors: bool) -> Report:

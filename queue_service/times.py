@@ -7,6 +7,7 @@ from queue_service.errors import UsageError
 Duration = float | timedelta
 
 SECOND = 1_000_000
+MINUTE = 60 * SECOND
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LONGEST = 100 * 366 * UNITS["d"]

@@ -10,9 +10,9 @@ from queue_service.batch.catalog import Catalog, Named
 from queue_service.batch.course import Course, Draft
 from queue_service.batch.position import Part
 from queue_service.errors import UsageError
-from queue_service.queues.tracebacks import storable
 from queue_service.storage.database import Database
 from queue_service.times import Duration, seconds
+from queue_service.tracebacks import storable
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection

@@ -13,15 +13,15 @@ import msgspec
 
 from queue_service.batch.position import Call
 from queue_service.errors import UsageError
-from queue_service.queues.names import check_name
-from queue_service.queues.payloads import Codec
-from queue_service.runner.functions import (
+from queue_service.queues.functions import (
     TRANSACTIONAL,
     Function,
     examine,
     resolve_type,
     signature_of,
 )
+from queue_service.queues.names import check_name
+from queue_service.queues.payloads import Codec
 
 T = TypeVar("T")
 Named = str | Callable[..., Any]

@@ -22,11 +22,11 @@ from queue_service.batch.position import Walk
 from queue_service.batch.progress import RowError
 from queue_service.batch.search import find_bad_rows
 from queue_service.batch.sources import BadRow, Page, Source, SourceError, Surroundings
-from queue_service.queues.tracebacks import headline, storable
+from queue_service.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.runner.calls import BodyNotRun, call_user
-from queue_service.runner.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.storage import deferred
 from queue_service.storage.batch_entries import VISITED
+from queue_service.tracebacks import headline, storable
 
 if TYPE_CHECKING:
     from queue_service.batch.step import Step

@@ -14,8 +14,8 @@ from queue_service.batch.chunk import Chunk
 from queue_service.batch.results import Results
 from queue_service.batch.sources import Source, as_source
 from queue_service.errors import UsageError
+from queue_service.queues.functions import signature_of
 from queue_service.queues.names import check_integer
-from queue_service.runner.functions import signature_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection

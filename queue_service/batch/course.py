@@ -12,10 +12,10 @@ from typing import NamedTuple, Self
 
 import msgspec
 
+from queue_service.backends.records import RESERVED
 from queue_service.batch.position import Call, Part, Position
 from queue_service.errors import NotFoundError
-from queue_service.queues.names import RESERVED
-from queue_service.storage import batches, items, updates
+from queue_service.storage import batches, enqueue, finish, updates
 from queue_service.storage.batch_entries import ERRORS, PARTS, Series
 from queue_service.storage.batches import State, StoredBatch
 from queue_service.storage.transaction import Transaction
@@ -99,7 +99,7 @@ class Course:
         """Store what a step has changed, and find the next step or end the batch."""
         state = self._find_call(tx)
         if state != "running":
-            items.remove(tx, [self.batch.item_id])
+            finish.end_items(tx, [self.batch.item_id])
         self._save(tx, state)
 
     def resume(self, tx: Transaction) -> None:
@@ -126,7 +126,7 @@ class Course:
         state = self._find_call(tx)
         if state == "running":
             ticket = msgspec.json.encode((self.batch.id, self.position.lease_time))
-            self.batch = self.batch._replace(item_id=items.add_ready(tx, self.queue, ticket))
+            self.batch = self.batch._replace(item_id=enqueue.add_ready(tx, self.queue, ticket))
         self._save(tx, state)
 
     def _find_call(self, tx: Transaction) -> State:

@@ -2,10 +2,10 @@
 
 from queue_service.batch.sources import SourceError
 from queue_service.errors import DatabaseUnavailable
-from queue_service.queues.tracebacks import describe, related, storable
-from queue_service.runner.outcomes import Fail
+from queue_service.outcomes import Fail
 from queue_service.storage.database import Database
 from queue_service.storage.dialects.base import Trouble
+from queue_service.tracebacks import describe, related, storable
 
 
 def explain(error: BaseException) -> str:

@@ -12,9 +12,10 @@ from queue_service.batch.worker import BatchWorker, Driver, Watcher, unknown_fun
 from queue_service.errors import DatabaseBusy
 from queue_service.queues.names import check_integer
 from queue_service.storage import batch_entries, batches
+from queue_service.storage.backend import SQLBackend
 from queue_service.storage.batch_entries import ERRORS, Series
 from queue_service.storage.batches import StoredBatch
-from queue_service.storage.database import RUNNER_PATIENCE, Database
+from queue_service.storage.database import RUNNER_PATIENCE
 from queue_service.storage.transaction import Transaction
 from queue_service.times import UNITS, micros
 
@@ -26,13 +27,13 @@ _POLL = 0.1
 
 
 class BatchManager:
-    def __init__(self, database: Database, max_payload: int) -> None:
-        self.database = database
+    def __init__(self, backend: SQLBackend, max_payload: int) -> None:
+        self._backend, self.database = backend, backend.database
         self.catalog = Catalog(max_payload)
 
     def workers(self) -> list[BatchWorker]:
         names = [*self.catalog.operations, *self.catalog.callbacks]
-        return [BatchWorker(QUEUE_PREFIX + name, self.database, self.catalog) for name in names]
+        return [BatchWorker(QUEUE_PREFIX + name, self._backend, self.catalog) for name in names]
 
     def find(self, batch_id: int) -> StoredBatch:
         """Updates are not found: only `updatedb` may run them."""
@@ -68,7 +69,7 @@ class BatchManager:
         load = partial(self.database.read, lambda tx: Course.load(tx, batch_id))
         course = load()
         while course.call:
-            driver = Driver(course, self.database, self.catalog, watch)
+            driver = Driver(course, self._backend, self.catalog, watch)
             if not driver.function_for(course):
                 raise unknown_function(course)
             driver.run(deadline)

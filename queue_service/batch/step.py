@@ -16,12 +16,12 @@ from queue_service.batch.course import Course, Draft
 from queue_service.batch.results import BatchOutcome, Results
 from queue_service.batch.savepoints import Savepoints
 from queue_service.errors import UsageError
-from queue_service.queues.tracebacks import storable
+from queue_service.queues.functions import Function
 from queue_service.runner.calls import call_user
-from queue_service.runner.functions import Function
 from queue_service.storage.batch_entries import ERRORS, RESULTS, VISITED
 from queue_service.storage.lent import LentTransaction
 from queue_service.storage.transaction import Transaction
+from queue_service.tracebacks import storable
 
 #: An operation is stopped after so many calls in a row that show no progress.
 IDLE_CALLS = 100

@@ -2,7 +2,9 @@
 
 from contextvars import copy_context
 from time import monotonic
+from typing import cast
 
+from queue_service.backends.records import COMMITTED, Action, Outcome
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.chunk import Replay
 from queue_service.batch.course import Course
@@ -10,18 +12,19 @@ from queue_service.batch.faults import explain, is_passing
 from queue_service.batch.progress import Progress
 from queue_service.batch.step import Step
 from queue_service.errors import DatabaseError, LeaseLost
-from queue_service.queues.tracebacks import headline
+from queue_service.outcomes import Requeue, SuspendQueue
+from queue_service.queues.functions import Function
 from queue_service.runner.claim import Claim
-from queue_service.runner.functions import Function
-from queue_service.runner.outcomes import COMMITTED, Outcome, Requeue, SuspendQueue, Verdict
-from queue_service.runner.worker import Worker
-from queue_service.storage import leases
+from queue_service.storage import finish
+from queue_service.storage.backend import SQLBackend
+from queue_service.storage.lent import LentTransaction
 from queue_service.storage.transaction import Transaction
+from queue_service.tracebacks import headline
 
 
 class Turn:
-    def __init__(self, worker: Worker, claim: Claim, item_id: int, batch_id: int) -> None:
-        self._worker, self._claim, self._database = worker, claim, worker.queue.database
+    def __init__(self, backend: SQLBackend, claim: Claim, item_id: int, batch_id: int) -> None:
+        self._claim, self._database = claim, backend.database
         self._item_id, self._batch_id = item_id, batch_id
         self.began = self._counted_until = monotonic()
         self.advanced = False
@@ -55,18 +58,18 @@ class Turn:
     def outcome(self, delay: float = 0) -> Outcome:
         course = self.course
         if course.call:
-            return Outcome(Verdict.REQUEUE, delay, move_to=course.queue)
+            return Outcome(Action.REQUEUE, delay, move_to=course.queue)
         if course.batch.state == "failed":
             progress = Progress.of(course.batch)
             cause = headline(progress.error or "")
             text = f"batch {progress.batch_id} {progress.title!r:.80} failed: {cause}"
-            return Outcome(Verdict.COMMITTED, error=text)
+            return Outcome(Action.COMMITTED, error=text)
         return COMMITTED
 
     def _try(
         self, function: Operation | Function, catalog: Catalog, replay: Replay | None
     ) -> Replay | None:
-        with self._worker.lend(self._claim) as lent:
+        with cast(LentTransaction, self._claim.begin(self._item_id)) as lent:
             step = Step(self.course, catalog, lent, replay)
             if isinstance(function, Function):
                 step.call_back(function)
@@ -94,7 +97,7 @@ class Turn:
         return None
 
     def _fence(self, tx: Transaction) -> None:
-        if not leases.advance(tx, self._claim.token, self._item_id):
+        if not finish.clear_attempts(tx, self._claim.token, self._item_id):
             raise LeaseLost
 
     def _reload(self) -> None:

@@ -1,38 +1,36 @@
 """Runs the steps of a batch as the work of its item, under the usual lease and drain loop."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from math import inf
 from time import monotonic
 
+from queue_service.backends.records import RELEASED, Action, ClaimedItem, Outcome
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.course import Course, Ticket
 from queue_service.batch.faults import is_passing
 from queue_service.batch.progress import Progress
 from queue_service.batch.turn import Turn
 from queue_service.errors import SetupError
+from queue_service.outcomes import Requeue, SuspendQueue
+from queue_service.queues.functions import Function
 from queue_service.queues.payloads import Codec
-from queue_service.queues.queue import Queue
-from queue_service.queues.tracebacks import headline, storable
-from queue_service.runner.claim import Claim
-from queue_service.runner.functions import Function
+from queue_service.queues.workers import WorkerKeywords, WorkerOptions
+from queue_service.runner.claim import Claim, Served
+from queue_service.runner.dispatcher import QueueSpec
+from queue_service.runner.executor import Executor
 from queue_service.runner.loop import Runner
-from queue_service.runner.outcomes import RELEASED, Outcome, Requeue, SuspendQueue, Verdict
-from queue_service.runner.policy import Policy
+from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
-from queue_service.runner.shift import Shift
-from queue_service.runner.worker import Worker
 from queue_service.storage import batches
-from queue_service.storage.database import Database
-from queue_service.storage.leases import ATTEMPTS, DATA, ID
-from queue_service.storage.transaction import Row, Transaction
+from queue_service.storage.backend import SQLBackend
+from queue_service.tracebacks import headline, storable
 
 Watcher = Callable[[Progress], None]
 
 #: Deadlocks, lost connections, kills and timeouts in a row after which a step fails its batch.
 MAX_ATTEMPTS = 10
 #: The claim that follows those attempts fails the batch, so the item itself needs a few more.
-_POLICY = Policy(max_attempts=2 * MAX_ATTEMPTS, backoff=0)
+_OPTIONS: WorkerKeywords = {"max_attempts": 2 * MAX_ATTEMPTS, "backoff": 0}
 #: An update is watched by whoever started it, and one statement of it may rightly take hours.
 _UPDATE_TIMEOUT = 7 * 86400.0
 #: Seconds that an operation waits at least when it asks to.
@@ -40,25 +38,28 @@ _SHORTEST_WAIT = 0.1
 _TICKETS = Codec(Ticket)
 
 
-class BatchWorker(Worker):
-    counted = False
+class BatchWorker(Executor):
     #: Seconds of steps after which other queues get their turn.
     _turn_length = 0.5
 
-    def __init__(self, queue: str, database: Database, catalog: Catalog) -> None:
-        function = Function(self.execute, queue, frozenset(), is_async=False)
-        super().__init__(Queue(queue, database, _TICKETS), function, _POLICY)
-        self._database, self._catalog = database, catalog
+    def __init__(
+        self, queue: str, backend: SQLBackend, catalog: Catalog, keywords: WorkerKeywords = _OPTIONS
+    ) -> None:
+        super().__init__(
+            Served(queue, backend, WorkerOptions(**keywords), is_async=False),
+            QueueSpec(queue, budget=inf if self.item_id else None, largest_claim=1, counted=False),
+        )
+        self._backend, self._database, self._catalog = backend, backend.database, catalog
 
-    def lease_time(self, row: Row) -> float:
-        return float(_TICKETS.decode(row[DATA])[1])
+    def lease_time(self, payload: bytes) -> float:
+        return float(_TICKETS.decode(payload)[1])
 
-    def execute(self, claim: Claim, row: Row) -> Outcome:
-        batch_id, _ = _TICKETS.decode(row[DATA])
-        turn = Turn(self, claim, row[ID], batch_id)
-        if row[ATTEMPTS] >= MAX_ATTEMPTS:
-            last = self._database.read(lambda tx: batches.last_attempt_error(tx, row[ID]))
-            turn.fail(storable(f"{last}\nThe step was tried {row[ATTEMPTS]} times."))
+    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
+        batch_id, _ = _TICKETS.decode(item.payload)
+        turn = Turn(self._backend, claim, item.id, batch_id)
+        if item.attempts >= MAX_ATTEMPTS:
+            last = self._database.read(lambda tx: batches.last_attempt_error(tx, item.id))
+            turn.fail(storable(f"{last}\nThe step was tried {item.attempts} times."))
         try:
             while function := self.function_for(turn.course):
                 turn.step(function, self._catalog)
@@ -82,10 +83,9 @@ class BatchWorker(Worker):
         known = self._catalog.updates if is_update else self._catalog.operations
         return known.get(course.call.name)
 
-    def note(self, tx: Transaction, row: Row, outcome: Outcome, length: float, to: Report) -> None:
-        if outcome.error and outcome.verdict in (Verdict.COMMITTED, Verdict.FAIL):
-            to.failed += 1
-            to.note(headline(outcome.error))
+    def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
+        if outcome.error and outcome.action in (Action.COMMITTED, Action.FAIL):
+            report.add(Report(failed=1, problems=[headline(outcome.error)]))
 
     def _should_yield(self, claim: Claim, turn: Turn) -> bool:
         return claim.should_yield or monotonic() - turn.began >= self._turn_length
@@ -97,16 +97,15 @@ class Driver(BatchWorker):
     _turn_length = 30.0  # nothing else waits, but a timeout counts from the claim
 
     def __init__(
-        self, course: Course, database: Database, catalog: Catalog, watch: Watcher | None
+        self, course: Course, backend: SQLBackend, catalog: Catalog, watch: Watcher | None
     ) -> None:
-        super().__init__(course.queue, database, catalog)
-        self.only_id = course.batch.item_id
-        timeout = _UPDATE_TIMEOUT if course.batch.update_name else self.policy.timeout
-        self.policy = replace(self.policy, lease_time=course.position.lease_time, timeout=timeout)
+        self.item_id = course.batch.item_id
+        longer: WorkerKeywords = {"timeout": _UPDATE_TIMEOUT} if course.batch.update_name else {}
+        super().__init__(course.queue, backend, catalog, _OPTIONS | longer)
         self._watch = watch
         self._watch_error: Exception | None = None
         self._deadline, self._stuck = inf, False
-        self._runner = Runner([self], Shift())
+        self._runner = Runner([self], RunOptions())
 
     def run(self, deadline: float) -> None:
         """Return at the deadline, or when the batch has ended or cannot be claimed."""
@@ -115,9 +114,9 @@ class Driver(BatchWorker):
         if self._watch_error:
             raise self._watch_error
 
-    def execute(self, claim: Claim, row: Row) -> Outcome:
+    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
         try:
-            return super().execute(claim, row)
+            return super().call(claim, item)
         finally:
             if monotonic() >= self._deadline or self._stuck:
                 self._runner.stop()

@@ -5,7 +5,7 @@ import click
 from queue_service.cli.app import Locator
 from queue_service.cli.common import json_option, with_app
 from queue_service.cli.output import print_json, print_table, say
-from queue_service.queues.tracebacks import headline
+from queue_service.tracebacks import headline
 
 
 @click.command()
@@ -14,8 +14,8 @@ def migrate(locator: Locator) -> None:
     """Create or upgrade the schema."""
     service = locator.service(may_create=True)
     service.migrate()
-    for database in service.registry.databases:
-        say(f"The schema in {database} is up to date.")
+    for backend in service.registry.backends:
+        say(f"The schema in {backend} is up to date.")
 
 
 @click.command()

@@ -9,9 +9,8 @@ from pathlib import Path
 from types import ModuleType
 
 from queue_service.errors import QueueServiceError, SetupError
-from queue_service.queues.tracebacks import describe, headline
 from queue_service.service import QueueService
-from queue_service.storage.dialects.sqlite import SQLite
+from queue_service.tracebacks import describe, headline
 
 _FORMS = "pkg.module[:name] or path/file.py[:name]"
 
@@ -33,7 +32,8 @@ class Locator:
         if self._service is None:
             service = self._find(needs_app)
             if not may_create:
-                _refuse_new_relative_files(service)
+                for backend in service.registry.backends:
+                    backend.refuse_new_relative_file()
             self._service = service
         return self._service
 
@@ -55,16 +55,6 @@ class Locator:
             return QueueService(self.database)
         other = "" if needs_app else ", or give --database URL"
         raise SetupError(f"No app is named. Give --app {_FORMS}, set QUEUE_SERVICE_APP{other}.")
-
-
-def _refuse_new_relative_files(service: QueueService) -> None:
-    for database in service.registry.databases:
-        dialect = database.dialect
-        if isinstance(dialect, SQLite) and dialect.relative and not os.path.exists(dialect.path):
-            raise SetupError(
-                f"{database} is a relative path, and there is no {dialect.path}. Use an absolute"
-                " path or --chdir, or create the file with: queue-service migrate"
-            )
 
 
 def _load(app: str) -> QueueService:

@@ -16,8 +16,8 @@ from queue_service.cli.output import complain, plain, print_json, print_table, s
 from queue_service.cli.progress import INTERRUPTED, watching
 from queue_service.cli.updatedb import updatedb
 from queue_service.errors import UsageError
-from queue_service.queues.tracebacks import headline
 from queue_service.service import QueueService
+from queue_service.tracebacks import headline
 
 _SHOWN_ERRORS = 10
 #: Where a formula could begin. A spreadsheet that splits at semicolons ignores our quotes.

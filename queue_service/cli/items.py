@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from queue_service import operations
+from queue_service.backends.records import STATES, State
 from queue_service.cli.app import Locator
 from queue_service.cli.common import duration, json_option, with_app
 from queue_service.cli.output import complain, plain, print_json, print_table, say, shown
@@ -17,8 +18,7 @@ from queue_service.operations.contents import PAGE
 from queue_service.operations.wording import MOMENTS, counted, indented
 from queue_service.queues.item import ItemInfo
 from queue_service.queues.payloads import Codec
-from queue_service.queues.tracebacks import headline
-from queue_service.storage.listings import STATES, State
+from queue_service.tracebacks import headline
 
 queue_option = click.option(
     "--queue", metavar="QUEUE", help="The queue, if backends gives two items the same id."

@@ -13,11 +13,18 @@ from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, SETTINGS, duration, options, size, with_app
 from queue_service.cli.output import complain, log_to_stderr, plain, say
 from queue_service.errors import SetupError
-from queue_service.runner.post import Post
+from queue_service.runner.executor import Executor
+from queue_service.runner.options import (
+    DEFAULT_TASKS,
+    DEFAULT_THREADS,
+    MOST_TASKS,
+    MOST_THREADS,
+    RunOptions,
+)
+from queue_service.runner.recovery import Supervision
 from queue_service.runner.report import Report
-from queue_service.runner.shift import DEFAULT_TASKS, Shift
-from queue_service.runner.supervisor import DEFAULT_GRACE, Supervisor
-from queue_service.runner.worker import Worker
+from queue_service.runner.supervisor.restarter import Restarter
+from queue_service.runner.supervisor.supervisor import DEFAULT_GRACE, Supervisor
 from queue_service.runs import Plan
 from queue_service.service import deadline_after
 from queue_service.storage.urls import sharing_memory
@@ -40,8 +47,10 @@ _runner_options = options(
         help=f"How long a running item gets after SIGTERM ({DEFAULT_GRACE:g}s) or, only if this is"
         " given, after the time limit. Then it is put back.",
     ),
-    _count_option("--threads", 1, 1000, "Sync items at once in each process."),
-    _count_option("--tasks", DEFAULT_TASKS, 10_000, "Async items at once in each process."),
+    _count_option(
+        "--threads", DEFAULT_THREADS, MOST_THREADS, "Sync items at once in each process."
+    ),
+    _count_option("--tasks", DEFAULT_TASKS, MOST_TASKS, "Async items at once in each process."),
     _count_option("--processes", 1, 256, "Runner processes."),
     click.option("--max-memory", type=size, help="Replace a process that grows past this: 512M."),
     click.option("--verbose", "-v", count=True, help="Print a summary. Twice: log every item."),
@@ -59,7 +68,9 @@ def queue_cron(
 ) -> int:
     """Drain the named queues, or all queues and batches, until nothing is ready or time is up."""
     plans = [Plan("queue-cron", queues)] * options.pop("processes")
-    return _supervise(locator, plans, Shift(deadline_after(time_limit), items_limit), **options)
+    return _supervise(
+        locator, plans, RunOptions(deadline_after(time_limit), items_limit), **options
+    )
 
 
 @click.command()
@@ -74,7 +85,7 @@ def cron(
     others = options.pop("processes") - 1
     plans = [Plan("cron", None if only else (), only, force)]
     plans += [] if only else [Plan("cron")] * others
-    return _supervise(locator, plans, Shift(deadline_after(time_limit)), **options)
+    return _supervise(locator, plans, RunOptions(deadline_after(time_limit)), **options)
 
 
 @click.command()
@@ -86,28 +97,28 @@ def run(locator: Locator, queues: tuple[str, ...], no_cron: bool, **options: Any
     plans = [Plan("run", queues)] * options.pop("processes")
     # Hooks get a process of their own, so that no item can delay a tick or take a hook down.
     plans += [] if no_cron else [Plan("run", None, hooks=())]
-    return _supervise(locator, plans, Shift(forever=True), **options)
+    return _supervise(locator, plans, RunOptions(forever=True), **options)
 
 
 @dataclass
-class _Role:
+class _App:
     locator: Locator
     plan: Plan
 
-    def load(self) -> list[Worker]:
+    def load(self) -> list[Executor]:
         service = self.locator.service(needs_app=True)
-        workers = self.plan.workers(service)
+        executors = service.runs.executors(self.plan)
         has_hooks = self.plan.kind != "queue-cron" and service.crontab.hooks
         if not (service.registry.workers or service.batch_manager.workers() or has_hooks):
             raise SetupError(
                 f"{self.locator.app} registers no workers, so there is nothing to run. Import the"
                 " modules that have them there, or name another module with --app."
             )
-        return workers
+        return executors
 
-    def run(self, shift: Shift) -> None:
+    def run(self, options: RunOptions, supervision: Supervision) -> None:
         try:
-            self.plan.run(self.locator.service(needs_app=True), shift)
+            self.locator.service(needs_app=True).runs.run(self.plan, options, supervision)
         finally:
             self.locator.close()
 
@@ -115,7 +126,7 @@ class _Role:
 def _supervise(
     locator: Locator,
     plans: Sequence[Plan],
-    shift: Shift,
+    whole: RunOptions,
     *,
     grace: float | None,
     threads: int,
@@ -124,27 +135,27 @@ def _supervise(
     verbose: int,
 ) -> int:
     began = monotonic()
-    if shift.forever or verbose > 1:
+    if whole.forever or verbose > 1:
         log_to_stderr(logging.DEBUG if verbose > 1 else logging.INFO)
-    posts = []
+    restarters = []
     for place, plan in enumerate(plans):
-        limit = shift.items_limit
+        limit = whole.items_limit
         share = None if limit is None else (limit + len(plans) - 1 - place) // len(plans)
-        own = replace(shift, items_limit=share, threads=threads, tasks=tasks)
-        posts.append(Post(_Role(locator, plan), own, max_memory))
+        own = replace(whole, items_limit=share, threads=threads, tasks=tasks)
+        restarters.append(Restarter(_App(locator, plan), own, max_memory))
     gc.freeze()  # children then share these pages, and nobody sweeps them at exit
-    supervisor = Supervisor(posts, grace)
-    if shift.forever:
+    supervisor = Supervisor(restarters, grace)
+    if whole.forever:
         log.info("Started. SIGTERM or Ctrl-C stops it.")
     try:
         with sharing_memory():
             supervisor.run()
     finally:
-        if not shift.forever:
+        if not whole.forever:
             _print_problems(supervisor.report)
     if verbose:
         say(f"{_summary(supervisor.report)} in {monotonic() - began:.1f} s")
-    return 0 if supervisor.report.ok or shift.forever else FAILED
+    return 0 if supervisor.report.ok or whole.forever else FAILED
 
 
 def _summary(report: Report) -> str:

@@ -10,15 +10,17 @@ from queue_service.cron.hook import Hook
 from queue_service.cron.schedule import Schedule, zone_of
 from queue_service.cron.timetables import EachRun, Every, Scheduled, Timetable
 from queue_service.errors import NotFoundError, UsageError
+from queue_service.queues.functions import TRANSACTIONAL, examine
 from queue_service.queues.names import check_name
-from queue_service.runner.functions import TRANSACTIONAL, examine
-from queue_service.runner.policy import Policy
-from queue_service.storage import failures, hooks, items
-from queue_service.storage.database import RUNNER_PATIENCE, Database
+from queue_service.queues.workers import HookKeywords, WorkerOptions
+from queue_service.storage import enqueue, failures, finish, hooks
+from queue_service.storage.backend import SQLBackend
+from queue_service.storage.database import RUNNER_PATIENCE
 from queue_service.storage.hooks import HookState
 from queue_service.storage.transaction import Transaction
 from queue_service.times import SECOND, Duration, from_stamp, seconds
 
+_DEFAULTS: HookKeywords = {"max_attempts": 3}
 _ALL = 1000  # more ticks than a hook's queue ever holds
 
 
@@ -38,8 +40,8 @@ class HookStatus:
 
 
 class Crontab:
-    def __init__(self, database: Database, timezone: str | tzinfo) -> None:
-        self._database = database
+    def __init__(self, backend: SQLBackend, timezone: str | tzinfo) -> None:
+        self._backend, self._database = backend, backend.database
         self._zone = zone_of(timezone)
         self.hooks: dict[str, Hook] = {}
 
@@ -50,8 +52,11 @@ class Crontab:
         every: Duration | None,
         name: str | None,
         timezone: str | tzinfo | None,
-        policy: Policy,
+        keywords: HookKeywords,
     ) -> None:
+        for keyword in keywords.keys() - HookKeywords.__annotations__:
+            raise TypeError(f"cron() got an unexpected keyword argument {keyword!r}")
+        options = WorkerOptions(concurrency=1, **(_DEFAULTS | keywords))
         function = examine(call, ("tick", *TRANSACTIONAL), takes_data=False)
         name = check_name(function.name if name is None else name, "The hook's name")
         if name in self.hooks:
@@ -60,7 +65,9 @@ class Crontab:
         if isinstance(schedule, Schedule):
             zone, schedule = schedule.timezone, schedule.expression
         timetable = _timetable(schedule, every, zone)
-        self.hooks[name] = Hook(name, function, timetable, zone, policy, self._database)
+        self.hooks[name] = Hook(name, function, timetable, zone, options, self._backend)
+        if function.transactional:
+            self._backend.expect_sessions()
 
     def named(self, names: Sequence[str]) -> list[Hook]:
         """These hooks, or all of them if no names are given."""
@@ -100,6 +107,10 @@ class Crontab:
         now, states = self._read()
         return [_status(hook, states.get(name), now) for name, hook in self.hooks.items()]
 
+    def states(self) -> dict[str, HookState]:
+        """What is stored of each hook, including those that this app does not register."""
+        return self._database.read(hooks.states)
+
     def _read(self) -> tuple[int, dict[str, HookState]]:
         return self._database.read(
             lambda tx: (tx.now(), hooks.states(tx)), patience=RUNNER_PATIENCE
@@ -138,9 +149,9 @@ def _fire_if_due(tx: Transaction, hook: Hook, always: bool) -> int:
 def _queue_tick(tx: Transaction, hook: Hook, tick: int) -> None:
     """It replaces any earlier tick that nobody holds: of missed ticks, only the latest runs."""
     queue = hook.queue.name
-    items.remove_some(tx, queue, _ALL, spare_held=True)
+    finish.end_some(tx, queue, _ALL, spare_leased=True)
     failures.discard(tx, queue, failures.next_ids(tx, queue, 0, _ALL))
-    items.add_ready(tx, queue, hook.queue.codec.encode(tick))
+    enqueue.add_ready(tx, queue, b"%d" % tick)
 
 
 def _status(hook: Hook, state: HookState | None, now: int) -> HookStatus:

@@ -6,8 +6,7 @@ from datetime import datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
 from queue_service.cron.schedule import Schedule
-from queue_service.storage.history import MINUTE
-from queue_service.times import SECOND, from_stamp, micros, to_stamp
+from queue_service.times import MINUTE, SECOND, from_stamp, micros, to_stamp
 
 _HOUR = 60 * MINUTE
 

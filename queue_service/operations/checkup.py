@@ -6,10 +6,9 @@ from datetime import timedelta
 from typing import Literal
 
 from queue_service.operations.overview import Status, status
-from queue_service.queues.tracebacks import headline
 from queue_service.service import QueueService
-from queue_service.storage import hooks
 from queue_service.times import Duration, from_stamp, seconds, spoken
+from queue_service.tracebacks import headline
 
 #: Long enough for a site whose only crontab line is hourly.
 DEFAULT_PATIENCE = timedelta(minutes=90)
@@ -60,7 +59,7 @@ def health(
 
 def _last_errors(service: QueueService, seen: Status, has_app: bool) -> dict[str, str | None]:
     """Each hook, with the error of its last run."""
-    states = service.database.read(hooks.states)
+    states = service.crontab.states()
     recent = (n for n in states if seen.now - from_stamp(states[n].last_run) < _FORGOTTEN_AFTER)
     names = service.crontab.hooks if has_app else recent
     return {name: states[name].error if name in states else None for name in names}

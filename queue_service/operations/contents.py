@@ -2,23 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
+from queue_service.backends.records import RESERVED, STATES, State
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.item import ItemInfo
-from queue_service.queues.names import RESERVED, check_integer
-from queue_service.queues.queue import Queue
+from queue_service.queues.names import check_integer
+from queue_service.queues.queue import Queue, pages_of
 from queue_service.service import QueueService
-from queue_service.storage import failures, listings
-from queue_service.storage import items as item_store
-from queue_service.storage.listings import STATES, State
-from queue_service.storage.transaction import Transaction
 
 PAGE = 50
 #: Bytes of a payload that are enough for a line in a list.
 PREVIEW = 200
-_IDS_AT_ONCE = 1000
 
 
 def items(
@@ -39,21 +34,15 @@ def items(
     check_integer(limit, "limit", 0)
     check_integer(offset, "offset", 0)
     source = service.queue(queue)
-
-    def read(tx: Transaction) -> list[listings.StoredItem]:
-        ids = listings.page(tx, source.name, state, limit, offset)
-        return listings.fetch(tx, ids, PREVIEW if preview else None)
-
-    # Outside a transaction of ours, PostgreSQL may trust stale statistics and sort the whole queue.
-    database = source.database
-    found = database.read(read) if database.dialect.single_writer else database.write(read)
+    ids = source.backend.list_ids(source.name, state, limit, offset)
+    found = source.backend.get_items(ids, PREVIEW if preview else None)
     return [ItemInfo.of(stored, source.codec) for stored in found if stored.state == state]
 
 
 def show(service: QueueService, item_id: int, *, queue: str | None = None) -> ItemInfo:
     """One item in any state. `queue` is needed only if two databases both have the id."""
     (home,) = _locate(service, [item_id], queue)
-    for stored in home.database.read(lambda tx: listings.fetch(tx, [item_id])):
+    for stored in home.backend.get_items([item_id]):
         return ItemInfo.of(stored, home.codec)
     raise _not_found([item_id], queue)
 
@@ -71,17 +60,10 @@ def retry(service: QueueService, *ids: int, queue: str | None = None) -> int:
 def delete(service: QueueService, *ids: int, queue: str | None = None) -> int:
     """Delete items in any state. If any id is unknown, none is deleted."""
     return sum(
-        home.database.write(partial(_remove, queue=home.name, ids=some))
+        home.backend.delete(home.name, some)
         for home, states in _locate(service, ids, queue).items()
-        for some in _portions(list(states))
+        for some in pages_of(list(states))
     )
-
-
-def _remove(tx: Transaction, queue: str, ids: list[int]) -> int:
-    # After a TRUNCATE, a queued item can have the id of a failed one, which is the one shown.
-    failed = {item_id for portion in failures.portions(tx, queue, ids) for item_id in portion}
-    queued = [item_id for item_id in ids if item_id not in failed]
-    return item_store.remove(tx, queued) + failures.discard(tx, queue, ids)
 
 
 def _locate(
@@ -89,13 +71,14 @@ def _locate(
 ) -> dict[Queue[Any], dict[int, State]]:
     """The queues that hold these items, with the state of each item."""
     wanted = list(dict.fromkeys(check_integer(item_id, "The item id", 0) for item_id in ids))
-    databases = service.registry.databases if queue is None else [service.queue(queue).database]
+    backends = service.registry.backends if queue is None else [service.queue(queue).backend]
     owners: dict[int, str] = {}
     homes = {}
-    for database in databases:
+    for backend in backends:
         states: dict[str, dict[int, State]] = defaultdict(dict)
-        for some in _portions(wanted):
-            for item_id, name, state in database.read(partial(listings.locate, ids=some)):
+        for some in pages_of(wanted):
+            for item in backend.get_items(some, cut=0):
+                item_id, name = item.id, item.queue
                 if name.startswith(RESERVED) or queue not in (None, name):
                     continue
                 if owners.setdefault(item_id, name) != name:
@@ -103,18 +86,14 @@ def _locate(
                         f"Both {owners[item_id]!r} and {name!r} have an item {item_id}, in"
                         " different databases. Name the queue as well."
                     )
-                states[name][item_id] = state
+                states[name][item_id] = item.state
         for name in states:
-            if (home := service.queue(name)).database is database:
+            if (home := service.queue(name)).backend is backend:
                 homes[home] = states[name]
     found = {item_id for held in homes.values() for item_id in held}
     if missing := [item_id for item_id in wanted if item_id not in found]:
         raise _not_found(missing, queue)
     return homes
-
-
-def _portions(ids: list[int]) -> list[list[int]]:
-    return [ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE)]
 
 
 def _not_found(ids: list[int], queue: str | None) -> NotFoundError:

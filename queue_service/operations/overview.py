@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
-from queue_service.cron.hook import QUEUE_PREFIX
+from queue_service.backends.base import Backend
+from queue_service.backends.records import HOOK_QUEUES, KEPT_MINUTES, RESERVED, QueueCounts, Totals
 from queue_service.queues.item import Stats
-from queue_service.queues.names import RESERVED, check_integer
+from queue_service.queues.names import check_integer
 from queue_service.queues.queue import Queue
 from queue_service.service import QueueService
-from queue_service.storage import history, listings
-from queue_service.storage.history import KEPT_MINUTES, MINUTE, Counts
-from queue_service.storage.listings import Tally
-from queue_service.storage.transaction import Transaction
-from queue_service.times import from_stamp
+from queue_service.times import MINUTE, from_stamp
 
 #: Rates are averaged over the current minute and this many before it.
 RATE_MINUTES = 5
@@ -57,14 +54,33 @@ class Period:
     failed: int
 
 
-class _Reading(NamedTuple):
-    now: int
-    tallies: dict[str, Tally]
-    recent: dict[str, Counts]
-    minutes: float
+class _Reading:
+    """One backend's counts, of one queue or of all."""
+
+    def __init__(self, backend: Backend, queue: str | None = None) -> None:
+        now = backend.now()
+        self._since = now - now % MINUTE - RATE_MINUTES * MINUTE
+        self.counts = backend.counts(queue, self._since)
+        self.now = backend.now()
+
+    def of(self, name: str) -> QueueCounts:
+        return self.counts.get(name, QueueCounts())
 
     def stats(self, name: str) -> Stats:
-        return Stats.of(self.tallies.get(name, Tally()), self.now)
+        return Stats.of(self.of(name), self.now)
+
+    def status(self, service: QueueService, queue: Queue[Any], has_app: bool) -> QueueStatus:
+        stats = self.stats(queue.name) if type(queue).stats is Queue.stats else queue.stats()
+        minutes = (self.now - self._since) / MINUTE
+        processed, retried, failed = (round(n / minutes, 2) for n in self.of(queue.name).recent)
+        return QueueStatus(
+            **vars(stats),
+            name=queue.name,
+            processed_per_minute=processed,
+            retried_per_minute=retried,
+            failed_per_minute=failed,
+            missing_worker=queue.name not in service.registry.workers if has_app else None,
+        )
 
 
 def status(service: QueueService, *, has_app: bool = True) -> Status:
@@ -72,27 +88,26 @@ def status(service: QueueService, *, has_app: bool = True) -> Status:
 
     `has_app=False` says that the service is only a URL, so its lack of workers means nothing.
     """
-    readings = {database: database.read(_read) for database in service.registry.databases}
-    names = {name for reading in readings.values() for name in (*reading.tallies, *reading.recent)}
+    readings = {backend: _Reading(backend) for backend in service.registry.backends}
+    names = {name for reading in readings.values() for name in reading.counts}
     names.update(service.registry.workers)
     queues = [service.queue(name) for name in sorted(names) if not name.startswith(RESERVED)]
-    own, runs = readings[service.database], service.database.read(history.last_runs)
+    own, runs = readings[service.backend], service.backend.last_runs()
     return Status(
         now=from_stamp(own.now),
-        queues=[_queue_status(service, q, readings[q.database], has_app) for q in queues],
+        queues=[readings[q.backend].status(service, q, has_app) for q in queues],
         last_cron=from_stamp(runs["cron"]) if "cron" in runs else None,
         last_queue_cron=from_stamp(runs["queue-cron"]) if "queue-cron" in runs else None,
         waiting_ticks={
-            name.removeprefix(QUEUE_PREFIX): wait
-            for name in own.tallies
-            if name.startswith(QUEUE_PREFIX) and (wait := own.stats(name).oldest_wait) is not None
+            name.removeprefix(HOOK_QUEUES): wait
+            for name in own.counts
+            if name.startswith(HOOK_QUEUES) and (wait := own.stats(name).oldest_wait) is not None
         },
         stranded=[
-            Stranded(queue.name, str(database), left)
+            Stranded(queue.name, str(backend), left)
             for queue in queues
-            for database, reading in readings.items()
-            if database is not queue.database
-            and (left := reading.tallies.get(queue.name, Tally()).queued)
+            for backend, reading in readings.items()
+            if backend is not queue.backend and (left := reading.of(queue.name).queued)
         ],
     )
 
@@ -100,7 +115,7 @@ def status(service: QueueService, *, has_app: bool = True) -> Status:
 def queue_status(service: QueueService, name: str, *, has_app: bool = True) -> QueueStatus:
     """One queue's part of `status`, without counting the others."""
     queue = service.queue(name)
-    return _queue_status(service, queue, queue.database.read(lambda tx: _read(tx, name)), has_app)
+    return _Reading(queue.backend, name).status(service, queue, has_app)
 
 
 def throughput(
@@ -109,34 +124,10 @@ def throughput(
     """Results of the last `minutes`, oldest first, in periods of `step` minutes."""
     check_integer(minutes, "minutes", 1, KEPT_MINUTES)
     length = check_integer(step, "step", 1, minutes) * MINUTE
-    now = service.database.read(Transaction.now)
+    now = service.backend.now()
     starts = [now - now % length - back * length for back in reversed(range(minutes // step))]
-    found: dict[int, list[Counts]] = {start: [Counts()] for start in starts}
-    for database in service.registry.databases:
-        by_minute = database.read(lambda tx: history.by_minute(tx, starts[0], queue))
-        for minute, counts in by_minute.items():
+    found: dict[int, list[Totals]] = {start: [Totals()] for start in starts}
+    for backend in service.registry.backends:
+        for minute, counts in backend.totals_by_minute(starts[0], queue).items():
             found[min(minute - minute % length, starts[-1])].append(counts)
     return [Period(from_stamp(at), *map(sum, zip(*found[at], strict=True))) for at in starts]
-
-
-def _read(tx: Transaction, queue: str | None = None) -> _Reading:
-    now = tx.now()
-    since = now - now % MINUTE - RATE_MINUTES * MINUTE
-    recent = history.by_queue(tx, since)
-    return _Reading(now, listings.tally(tx, now, queue), recent, (now - since) / MINUTE)
-
-
-def _queue_status(
-    service: QueueService, queue: Queue[Any], reading: _Reading, has_app: bool
-) -> QueueStatus:
-    stats = reading.stats(queue.name) if type(queue).stats is Queue.stats else queue.stats()
-    counts = reading.recent.get(queue.name, Counts())
-    processed, retried, failed = (round(count / reading.minutes, 2) for count in counts)
-    return QueueStatus(
-        **vars(stats),
-        name=queue.name,
-        processed_per_minute=processed,
-        retried_per_minute=retried,
-        failed_per_minute=failed,
-        missing_worker=queue.name not in service.registry.workers if has_app else None,
-    )

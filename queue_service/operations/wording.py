@@ -2,7 +2,7 @@
 
 import msgspec
 
-from queue_service.storage.listings import State
+from queue_service.backends.records import State
 
 #: What `ItemInfo.moment` is in each state.
 MOMENTS: dict[State, str] = {

@@ -4,13 +4,9 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Generic, Self, TypeVar
 
+from queue_service.backends.records import FOREVER, ClaimedItem, QueueCounts, State, StoredItem
 from queue_service.errors import PayloadError
 from queue_service.queues.payloads import Codec
-from queue_service.storage.failures import read_errors
-from queue_service.storage.leases import ATTEMPTS, CREATED, ID, KEY
-from queue_service.storage.listings import State, StoredItem, Tally
-from queue_service.storage.queues import FOREVER
-from queue_service.storage.transaction import Row
 from queue_service.times import from_stamp
 
 T = TypeVar("T")
@@ -33,9 +29,9 @@ class Item(Generic[T]):
     token: int = field(default=0, repr=False)
 
     @classmethod
-    def leased(cls, row: Row, data: T, queue: str, token: int, until: int) -> Self:
-        created, expire = from_stamp(row[CREATED]), from_stamp(until)
-        return cls(row[ID], data, created, expire, row[ATTEMPTS] + 1, row[KEY], queue, token)
+    def of(cls, item: ClaimedItem, data: T, queue: str, token: int, expire: int) -> Self:
+        moments = from_stamp(item.created), from_stamp(expire)
+        return cls(item.id, data, *moments, item.attempts + 1, item.key, queue, token)
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ class ItemInfo:
 
     @classmethod
     def of(cls, stored: StoredItem, codec: Codec = _ANY_JSON) -> Self:
-        payload = bytes(stored.data or b"")
+        payload = stored.payload
         text = payload.decode(errors="replace") + "…" * (len(payload) < stored.size)
         return cls(
             item_id=stored.id,
@@ -83,14 +79,14 @@ class ItemInfo:
             state=stored.state,
             data=_best_reading(payload, codec, text) if len(payload) >= stored.size else text,
             json=text,
-            priority=-stored.precedence,
+            priority=stored.priority,
             attempts=stored.attempts,
             key=stored.key,
             created=from_stamp(stored.created),
             moment=from_stamp(stored.moment),
             errors=[
                 AttemptError(error.attempt, from_stamp(error.moment), error.text)
-                for error in read_errors(stored.errors)
+                for error in stored.errors
             ],
         )
 
@@ -108,10 +104,10 @@ class Stats:
     paused_until: datetime | None
 
     @classmethod
-    def of(cls, tally: Tally, now: int) -> Self:
-        due, until = tally.oldest_due, tally.paused_until
+    def of(cls, counts: QueueCounts, now: int) -> Self:
+        due, until = counts.oldest_due, counts.paused_until
         return cls(
-            *(tally.waiting, tally.delayed, tally.leased, tally.failed),
+            *(counts.waiting, counts.delayed, counts.leased, counts.failed),
             oldest_wait=None if due is None else timedelta(microseconds=max(0, now - due)),
             paused=until > now,
             paused_until=from_stamp(until) if now < until < FOREVER else None,

@@ -2,13 +2,11 @@
 
 from typing import Any
 
+from queue_service.backends.records import RESERVED
 from queue_service.errors import UsageError
-from queue_service.storage.columns import NAME_LENGTH
 
-#: Hooks, batches and updates run as items of queues whose names start with this.
-RESERVED = "qs:"
-LONGEST_NAME = 200  # leaves room for those prefixes
-LONGEST_KEY = NAME_LENGTH
+#: The columns hold 255 characters. Names leave room for the prefixes of reserved queues.
+LONGEST_NAME, LONGEST_KEY = 200, 255
 
 
 def check_name(name: Any, what: str) -> str:

@@ -12,10 +12,10 @@ from typing import Any, Self
 
 import msgspec
 
+from queue_service.backends.records import ADD_BYTES, ADD_ITEMS, NewItems
 from queue_service.errors import SetupError, UsageError
 from queue_service.queues.names import check_key
 from queue_service.queues.payloads import Codec
-from queue_service.storage.items import CHUNK_BYTES, CHUNK_ITEMS, Chunk
 
 KeyFunction = Callable[[Any], str | None]
 
@@ -31,13 +31,13 @@ class Spool:
             )
         if key is not None and not callable(key):
             raise UsageError(f"key is {key!r}: for many items, give a function of the item.")
-        self._chunks = _chunks(iter(items), codec, key)
+        self._pieces = _pieces(iter(items), codec, key)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._lengths: list[int] = []
 
     def __enter__(self) -> Self:
         try:
-            self._lengths = list(map(self._write, self._chunks))
+            self._lengths = list(map(self._write, self._pieces))
         except BaseException:
             self.__exit__()
             raise
@@ -50,14 +50,14 @@ class Spool:
     def __len__(self) -> int:
         return len(self._lengths)
 
-    def __iter__(self) -> Iterator[Chunk]:
+    def __iter__(self) -> Iterator[NewItems]:
         self._file.seek(0)
         for length in self._lengths:
-            yield Chunk(*msgspec.msgpack.decode(self._file.read(length)))
+            yield NewItems(*msgspec.msgpack.decode(self._file.read(length)))
 
-    def _write(self, chunk: Chunk) -> int:
+    def _write(self, piece: NewItems) -> int:
         try:
-            length = self._file.write(msgspec.msgpack.encode(chunk))
+            length = self._file.write(msgspec.msgpack.encode(piece))
             self._file.flush()
         except OSError as error:
             raise SetupError(
@@ -71,14 +71,14 @@ def _is_iterable(items: Any) -> bool:
     return hasattr(items, "__iter__") or hasattr(items, "__getitem__")
 
 
-def _chunks(items: Iterator[Any], codec: Codec, key: KeyFunction | None) -> Iterator[Chunk]:
+def _pieces(items: Iterator[Any], codec: Codec, key: KeyFunction | None) -> Iterator[NewItems]:
     payloads: list[bytes] = []
     keys: list[str | None] = []
     size = 0
     for place, value in enumerate(items):
         payload = codec.encode(value, place)
         size += len(payload)
-        if payloads and (size > CHUNK_BYTES or len(payloads) == CHUNK_ITEMS):
+        if payloads and (size > ADD_BYTES or len(payloads) == ADD_ITEMS):
             yield from _split(payloads, keys)
             payloads, keys, size = [], [], len(payload)
         payloads.append(payload)
@@ -88,16 +88,16 @@ def _chunks(items: Iterator[Any], codec: Codec, key: KeyFunction | None) -> Iter
         yield from _split(payloads, keys)
 
 
-def _split(payloads: list[bytes], keys: list[Any]) -> Iterator[Chunk]:
+def _split(payloads: list[bytes], keys: list[Any]) -> Iterator[NewItems]:
     """Runs of items with keys and without, in order. Of twins, the first is kept."""
     if not keys:
-        yield Chunk(payloads)
+        yield NewItems(payloads)
         return
     for unkeyed, run in groupby(zip(keys, payloads, strict=True), lambda pair: pair[0] is None):
         if unkeyed:
-            yield Chunk([payload for _, payload in run])
+            yield NewItems([payload for _, payload in run])
         else:
             distinct: dict[str, bytes] = {}
             for key, payload in run:
                 distinct.setdefault(key, payload)
-            yield Chunk(list(distinct.values()), list(distinct))
+            yield NewItems(list(distinct.values()), list(distinct))

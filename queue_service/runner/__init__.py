@@ -1,1 +1,1 @@
-"""Claims items, calls their workers and records what became of them."""
+"""Claims items, calls their workers, and records the outcomes."""

@@ -1,209 +1,169 @@
-"""The items that one slot runs in turn, while the drain loop looks after their leases.
+"""The items that one slot runs in turn, while the loop looks after their leases.
 
-The two threads share it without a lock. The slot takes rows from the front of a deque and appends
-outcomes to a list; the loop takes rows back from the other end, and reads the list.
+Three threads share a claim without a lock. The slot takes items from the front of a deque and
+appends outcomes to a list. The loop takes items back from the other end, and reads that list. The
+watchdog only sets the cause of an interruption.
 """
 
-from __future__ import annotations
-
 import asyncio
-import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from contextvars import copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from queue_service.runner.board import CAUSE, ITEM_ID, RENEW_BY, STARTED, Beacon, Cause
-from queue_service.runner.outcomes import LAPSED, RELEASED, Fail, Outcome, Verdict
-from queue_service.storage.leases import ID
-from queue_service.storage.lent import LentTransaction
-from queue_service.storage.transaction import Row
+from queue_service.backends.base import Backend, WorkerTransaction
+from queue_service.backends.records import Action, ClaimedItem, ClaimResult, Outcome
+from queue_service.errors import LeaseLost
+from queue_service.queues.workers import WorkerOptions
+from queue_service.runner.dispatcher import CLAIM_TIME
+from queue_service.runner.process_health import ProcessHealth
+from queue_service.runner.retries import interrupted
+from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable, queue_hash
 
-if TYPE_CHECKING:
-    from queue_service.runner.lane import Lane
-    from queue_service.runner.shift import Shift
-    from queue_service.runner.source import Haul
-
-#: Seconds of work after which a slot starts nothing more until its results are recorded.
-SLICE = 0.02
-#: Seconds after which a claim is slow: what it finished is recorded, and the rest is given back.
+#: After this many seconds, what a claim has finished is recorded, and the rest is given back.
 _SLOW = 0.25
-#: An async item is cancelled at its timeout. This much later, we give up on it.
+#: An async item is cancelled at its timeout. This many seconds later, we stop waiting for it.
 CANCEL_TIME = 1.0
 
-log = logging.getLogger("queue_service")
 
-#: The claims that any runner in this process is running.
-_RUNNING: set[Claim] = set()
+class Served(NamedTuple):
+    """A queue as a claim needs to know it."""
 
-
-def running_here(lane: Lane) -> list[Claim]:
-    """The claims on the lane's queue that are running in this process."""
-    return [c for c in _RUNNING.copy() if c.lane.name == lane.name and c.lane.home is lane.home]
+    name: str
+    backend: Backend
+    options: WorkerOptions
+    is_async: bool
 
 
 @dataclass
-class Settlement:
-    """What is to be written for one claim."""
+class PendingWrites:
+    """What the backend has not yet been told about one claim."""
 
+    queue: str
     token: int
-    rows: list[Row] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
-    #: Items that never started.
-    returned: list[int] = field(default_factory=list)
-    #: The item whose lease is to be renewed, and then whether that worked.
-    running: int | None = None
+    #: The items that have ended, and the outcome of each.
+    items: list[ClaimedItem]
+    outcomes: list[Outcome]
+    #: The items that never started, and are given back.
+    unstarted: list[ClaimedItem]
+    duration: float
+    #: The item that is still running, and the seconds for which its lease is to be renewed.
+    running: ClaimedItem | None = None
     lease_time: float = 0
-    renewed: bool = False
-    #: For how long the claim had been running.
-    length: float = 0
-    final: bool = True
+    is_final: bool = True
+
+
+#: The claims that are running in this process, under any runner.
+_running: set["Claim"] = set()
+
+
+def attempt_label(token: int, item_id: int) -> int:
+    """The number by which another process can find this attempt's transaction on the server."""
+    return token ^ item_id
+
+
+def running_here(queue: Served) -> list["Claim"]:
+    return [claim for claim in _running.copy() if claim.queue[:2] == queue[:2]]
 
 
 class Claim:
     def __init__(
-        self, lane: Lane, haul: Haul, rows: list[Row], shift: Shift, deadline: float
+        self,
+        queue: Served,
+        result: ClaimResult,
+        items: list[ClaimedItem],
+        budget_end: float,
+        table: SlotTable,
+        health: ProcessHealth,
     ) -> None:
-        self.lane = lane
-        self.token, self.until, self.alone = haul.token, haul.until, haul.alone
-        self.decode = lane.source.decode
-        self.rows = rows
+        self.queue, self.table, self.health = queue, table, health
+        self.token, self.expire, self.isolated = result.token, result.expire, result.isolated
         self.outcomes: list[Outcome] = []
-        self.lent: LentTransaction | None = None
-        #: No item starts after this.
-        self.deadline = min(deadline, haul.asked_at + haul.lease_time / 2)
-        self.budget_end = deadline
-        #: The slot says when it has `finished`; the loop, when it has taken note of that.
-        self.finished = self.closed = False
-        self.length = self._waited = 0.0
-        self._pending = deque(rows)
-        self._kept = len(rows)  # less those that were taken back
-        self._halted = False
-        self._recorded = 0
-        self._returned = 0
-        self._board = board = shift.board
-        self._supervised = shift.supervised
-        self._began = monotonic()
-        self._shift = shift
-        self.is_async = lane.worker.function.is_async
-        self._task: asyncio.Task[None] | None = None
-        #: Set once the running item is interrupted. It decides the outcome, whatever the item does.
+        self.transaction: WorkerTransaction | None = None
+        self.finished = False
+        #: The seconds that the slot worked, once it has finished.
+        self.duration = 0.0
+        #: Why the running item was interrupted. That decides its outcome, whatever it then does.
         self.cause: Cause | None = None
-        #: Whether we no longer wait for the running item, and whether its lease has ended.
-        self._abandoned = self.is_unleased = False
-        self._stalls: list[float] = []
-        timeout = lane.policy.timeout + 1.5 * CANCEL_TIME * self.is_async
-        self._lease_time = lease_time = haul.lease_time
-        self._place = board.put_up(
-            Beacon(0, 0, inf, 0, self.token, lane.fingerprint, self.alone, timeout, lease_time)
+        #: Whether the running item goes on although its lease has ended.
+        self.is_unleased = False
+        self._items, self._unstarted = items, deque(items)
+        self._task: asyncio.Task[None] | None = None
+        self._halted = self._abandoned = False
+        self._began, self._waited = monotonic(), 0.0
+        self._budget_end = budget_end
+        self._start_by = min(budget_end, result.asked_at + result.lease_time / 2)
+        # The items before `_recorded` are recorded, and those from `_held` on are given back.
+        self._recorded, self._kept, self._held = 0, len(items), len(items)
+        timeout = queue.options.timeout + 1.5 * CANCEL_TIME * queue.is_async
+        self._index, self._status = table.add(
+            SlotStatus(
+                token=result.token,
+                queue_hash=queue_hash(queue.name),
+                timeout=timeout,
+                lease_time=result.lease_time,
+                isolated=result.isolated,
+            )
         )
-        #: When the loop must next see to this claim, and when its lease would lapse.
-        self.tend_at = self.lapses_at = inf
-        self._note_renewal(haul.asked_at)
-        self.tend_at = min(self.tend_at, self._began + min(_SLOW, timeout))
-        _RUNNING.add(self)
+        self._note_renewal(result.asked_at)
+        self._write_at: float = min(self._write_at, self._began + min(_SLOW, timeout))
+        _running.add(self)
 
-    # In the slot
+    # Called by the slot
 
-    def run(self) -> None:
-        worker, record = self.lane.worker, self.outcomes.append
-        execute = worker.execute
-        try:
-            for row in self._start_each():
-                try:
-                    record(copy_context().run(execute, self, row))
-                except BaseException as error:
-                    if isinstance(error, KeyboardInterrupt) and self._hears_ctrl_c():
-                        raise
-                    self._judge(row, error)
-        finally:
-            self._finish()
+    def start_each(self) -> Iterator[ClaimedItem]:
+        """Yield items for as long as they may start. The slot adds the outcome of each."""
+        status, table, take = self._status, self.table, self._unstarted.popleft
+        now = self._began = monotonic()
+        end = min(self._start_by, now + CLAIM_TIME)
+        with suppress(IndexError):
+            while now < end and not (self._halted or table.closed):
+                item = take()
+                status.started = now
+                status.item_id = item.id
+                yield item
+                status.item_id = 0
+                now = monotonic()
+                if self.transaction:  # Waiting for SQLite's lock must not make claims smaller.
+                    self._waited += self.transaction.waited
+                    end, self.transaction = min(self._start_by, end + self.transaction.waited), None
 
-    def run_async(self, on_finish: Callable[[], None]) -> None:
-        """Run each item as a task of its own, so that it shares no state with the one before."""
-        rows = self._start_each()
+    def begin(self, item_id: int) -> WorkerTransaction:
+        """Give the running item a transaction, which is cut if it times out or loses its lease."""
+        # The server's own timeout is a second longer, because it serves only if we are killed.
+        timeout, label = self.queue.options.timeout + 1, attempt_label(self.token, item_id)
+        self.transaction = self.queue.backend.begin(timeout, label)
+        if self.cause:
+            raise LeaseLost
+        return self.transaction
 
-        async def attempt(row: Row) -> None:
-            try:
-                self.outcomes.append(await self.lane.worker.execute_async(self, row))
-            except BaseException as error:
-                self._judge(row, error)
+    def use_task(self, task: asyncio.Task[None]) -> None:
+        self._task = task
 
-        def start_next(last: asyncio.Task[None] | None, started: int) -> None:
-            if len(self.outcomes) < started:  # another task cancelled it before it began
-                self.outcomes.append(RELEASED)
-            if row := next(rows, None):
-                self._task = asyncio.create_task(attempt(row))
-                self._task.add_done_callback(lambda task: start_next(task, started + 1))
-            else:
-                self._finish()
-                on_finish()
-
-        start_next(None, 0)
-
-    def skip(self, outcome: Outcome) -> None:
-        """Give the claim's one item an outcome without running it."""
-        self.outcomes.append(outcome)
-        self._pending.popleft()
-        self._finish()
+    def halt(self) -> None:
+        """Start no more of the items."""
+        self._halted = True
 
     @property
     def should_yield(self) -> bool:
-        """For work that runs in steps: whether the run wants its slot back."""
-        return self._board.stopping or monotonic() >= self.budget_end
-
-    def _start_each(self) -> Iterator[Row]:
-        integers, floats, take = self._board.integers, self._board.floats, self._pending.popleft
-        item_id, started = self._place + ITEM_ID, self._place + STARTED
-        now = self._began = monotonic()
-        end = min(self.deadline, now + SLICE)
-        with suppress(IndexError):
-            while now < end and not (integers[0] or self._halted):
-                row = take()
-                floats[started] = now
-                integers[item_id] = row[ID]
-                yield row
-                integers[item_id] = 0
-                now = monotonic()
-                if self.lent:  # waiting for SQLite's lock is not work, and would shrink the claims
-                    self._waited += self.lent.waited
-                    end, self.lent = min(self.deadline, end + self.lent.waited), None
-
-    def _hears_ctrl_c(self) -> bool:
-        """Under a supervisor, signals only ask to stop: an interrupt is then the worker's own."""
-        return not self._supervised and threading.current_thread() is threading.main_thread()
-
-    def _judge(self, row: Row, error: BaseException) -> None:
-        outcome = self.lane.worker.judge(self, row, error)
-        failed = outcome.verdict in (Verdict.RETRY, Verdict.FAIL) and not isinstance(error, Fail)
-        if failed and self._board.signalled:  # the signal may have killed a program of its own
-            log.info("%r item %s was put back after:\n%s", self.lane.name, row[ID], outcome.error)
-            outcome = RELEASED
-        elif failed and not self._shift.check_health(error) and not self.alone:
-            outcome = LAPSED
-        self.outcomes.append(outcome)
-        if outcome.verdict in (Verdict.SUSPEND, Verdict.RELEASE, Verdict.LOST):
-            self._halted = True
+        """For work that runs in steps, whether the run wants its slot back."""
+        return self.table.closed or monotonic() >= self._budget_end
 
     def finish(self) -> None:
-        _RUNNING.discard(self)
+        _running.discard(self)
+        self.duration = monotonic() - self._began - self._waited
         self.finished = True
 
-    def _finish(self) -> None:
-        self.length = monotonic() - self._began - self._waited
-        self.finish()
-
-    # In the watchdog
+    # Called by the watchdog
 
     @property
     def item_id(self) -> int:
-        """That of the running item, or 0."""
-        return 0 if self.finished else self._board.integers[self._place + ITEM_ID]
+        """The id of the running item, or 0."""
+        return 0 if self.finished else self._status.item_id
 
     @property
     def holds_event_loop(self) -> bool:
@@ -211,23 +171,11 @@ class Claim:
         return task is not None and asyncio.current_task(task.get_loop()) is task
 
     def overdue_by(self) -> float:
-        if not self.item_id:
-            return -inf
-        started: float = self._board.floats[self._place + STARTED]
-        return monotonic() - started - self.lane.policy.timeout
+        started: float = self._status.started
+        return monotonic() - started - self.queue.options.timeout if self.item_id else -inf
 
-    def excuse(self, stall: float) -> None:
-        """Do not count these seconds towards the timeout, unless that happens again and again."""
-        if self.cause or not self.item_id:
-            return
-        self._stalls.append(stall)
-        if self.is_async and sum(self._stalls) - max(self._stalls) > self.lane.policy.timeout:
-            self.interrupt(Cause.SUSPECT)
-        self.postpone(stall)
-
-    def postpone(self, length: float) -> None:
-        floats, started = self._board.floats, self._place + STARTED
-        floats[started] = min(floats[started] + length, monotonic())
+    def postpone_timeout(self, length: float) -> None:
+        self._status.started = min(self._status.started + length, monotonic())
 
     def interrupt(self, cause: Cause) -> None:
         """Cancel the running item's task, or stop its query."""
@@ -235,81 +183,77 @@ class Claim:
             self._halted, self.cause = True, cause
             if task := self._task:
                 task.get_loop().call_soon_threadsafe(task.cancel)
-            self.cut()
+            self.cut_transaction()
 
     def abandon(self, cause: Cause) -> None:
         """Stop waiting for the running item. Only a supervisor can really end it."""
-        if self._abandoned or self.finished:
-            return
-        self.interrupt(cause)
-        self._abandoned = True
-        if self._supervised:
-            self._board.retire()
-            self._board.integers[self._place + CAUSE] = self.cause or cause
-        else:
-            self.tend_at = 0
+        if not (self._abandoned or self.finished):
+            self.interrupt(cause)
+            self._abandoned = True
+            if self.table.supervised:
+                self.table.close()
+                self._status.cause = self.cause
 
-    # In the drain loop
+    # Called by the loop
 
-    def is_due(self, now: float) -> bool:
-        """Whether there is anything to write."""
-        return self.closed or now >= self.tend_at
+    @property
+    def write_at(self) -> float:
+        """When the backend must next hear about this claim, unless it finishes before then."""
+        gives_up_lease = self._abandoned and not (self.table.supervised or self.is_unleased)
+        return 0 if gives_up_lease else self._write_at
 
-    def settlement(self, now: float) -> Settlement:
+    def pending_writes(self, *, is_final: bool) -> PendingWrites:
         """Take back what has not started, and say what to write. It can be asked again."""
-        final = self.closed
         with suppress(IndexError):
-            while not final:
-                self._pending.pop()
+            while self._unstarted.pop():
                 self._kept -= 1
-        done = len(self.outcomes)
-        if self.cause and not final and self.item_id == 0:
-            done = self._recorded  # the slot is just finishing, and the cause decides the outcome
-        if final:
-            self._kept = max(done, self._recorded)
-        settlement = Settlement(
+        ended, cause, options = len(self.outcomes), self.cause, self.queue.options
+        if is_final:
+            self._kept = max(ended, self._recorded)
+        elif cause and ended == self._kept:
+            ended = max(ended - 1, self._recorded)  # Its outcome is replaced in the final writes.
+        pending = PendingWrites(
+            self.queue.name,
             self.token,
-            self.rows[self._recorded : done],
-            self.outcomes[self._recorded : done],
-            [row[ID] for row in self.rows[self._kept : len(self.rows) - self._returned]],
-            length=now - self._began,
-            final=final,
+            self._items[self._recorded : ended],
+            self.outcomes[self._recorded : ended],
+            self._items[self._kept : self._held],
+            monotonic() - self._began,
+            is_final=is_final,
         )
-        worker, outcomes = self.lane.worker, settlement.outcomes
-        if self.cause and final and outcomes and outcomes[-1].verdict is not Verdict.COMMITTED:
-            outcomes[-1] = worker.interrupted(settlement.rows[-1], self.cause)
-        if self._recorded <= done < self._kept:
-            row = self.rows[done]
-            if self.cause and self._abandoned and not self._supervised:
-                settlement.rows.append(row)
-                outcomes.append(worker.interrupted(row, self.cause))
+        if is_final:
+            if cause and pending.items and pending.outcomes[-1].action is not Action.COMMITTED:
+                pending.outcomes[-1] = interrupted(options, pending.items[-1], cause)
+        elif self._recorded <= ended < self._kept:
+            item = self._items[ended]
+            if cause and self._abandoned and not self.table.supervised:
+                pending.items.append(item)
+                pending.outcomes.append(interrupted(options, item, cause))
                 self.is_unleased = True
             else:
-                settlement.running, settlement.lease_time = row[ID], self._lease_time
-        return settlement
+                pending.running, pending.lease_time = item, self._status.lease_time
+        return pending
 
-    def settle(self, settlement: Settlement, asked_at: float) -> None:
-        """The settlement is committed."""
-        self._recorded += len(settlement.rows)
-        self._returned += len(settlement.returned)
-        if settlement.final:
-            self._board.take_down(self._place)
-        elif settlement.renewed:
-            self._note_renewal(asked_at)
-            if self._abandoned and not self._supervised:
-                self.tend_at = 0
+    def written(self, pending: PendingWrites, *, renewed_at: float | None) -> None:
+        """The backend has stored these writes. `renewed_at` is None if no lease was renewed."""
+        self._recorded += len(pending.items)
+        self._held -= len(pending.unstarted)
+        if pending.is_final:
+            self.table.remove(self._index)
+        elif renewed_at is not None:
+            self._note_renewal(renewed_at)
         else:
+            self._write_at = self._status.renew_by = inf
             self.is_unleased = True
-            self.tend_at = self._board.floats[self._place + RENEW_BY] = inf
-            self.cut()
+            self.cut_transaction()
 
-    def cut(self) -> None:
-        """Break the worker's transaction, which can no longer commit, to free its locks."""
-        if lent := self.lent:
-            threading.Thread(target=lent.cut, daemon=True).start()
+    def cut_transaction(self) -> None:
+        """The worker's transaction can no longer commit, so free its locks."""
+        if transaction := self.transaction:
+            threading.Thread(target=transaction.cut, daemon=True).start()
 
     def _note_renewal(self, asked_at: float) -> None:
-        lease_time = self._lease_time
-        self.tend_at = asked_at + lease_time / 4
-        self.lapses_at = asked_at + lease_time
-        self._board.floats[self._place + RENEW_BY] = asked_at + lease_time * 0.4
+        lease_time = self._status.lease_time
+        self._write_at = asked_at + lease_time / 4
+        self._status.renew_by = asked_at + lease_time * 0.4
+        self.lapses_at: float = asked_at + lease_time

@@ -1,299 +1,343 @@
-"""The one drain loop, behind `queue-cron`, `cron`, `run` and `process_batch`.
+"""The one loop behind `queue-cron`, `cron`, `run` and `process_batch`.
 
-It has a thread of its own and does all the talking to databases. Slots only call workers.
+It has a thread of its own, and is the only part of a runner that talks to backends. Each time round
+it polls, asks the dispatcher for a plan, records outcomes and claims items in one call to each
+backend, and hands the new claims to the slots.
 """
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from math import ceil, inf
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from math import inf
 from queue import Empty, SimpleQueue
 from time import monotonic
+from typing import Any
 
-from queue_service.errors import DatabaseBusy, DatabaseError, DatabaseUnavailable, SetupError
-from queue_service.queues.tracebacks import describe, headline
-from queue_service.runner import recovery
-from queue_service.runner.claim import Claim
-from queue_service.runner.exchange import Exchange
-from queue_service.runner.lane import Lane
-from queue_service.runner.lookout import Lookout
+from queue_service.backends.base import Backend
+from queue_service.backends.records import ClaimRequest
+from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
+from queue_service.runner import watchdog
+from queue_service.runner.claim import Claim, PendingWrites, running_here
+from queue_service.runner.dispatcher import Dispatcher, Grant
+from queue_service.runner.executor import Executor
+from queue_service.runner.options import HOOK_SLOTS, RunOptions
 from queue_service.runner.outage import Outage
+from queue_service.runner.poller import SHORTEST_INTERVAL, Poller
+from queue_service.runner.process_health import ProcessHealth
+from queue_service.runner.recording import Recording
+from queue_service.runner.recovery import Milestone, Supervision, recover
 from queue_service.runner.report import Report
-from queue_service.runner.rota import Rota, Share
-from queue_service.runner.shift import HOOK_SLOTS, Casualty, Milestone, Shift
+from queue_service.runner.slot_table import SlotTable, queue_hash
 from queue_service.runner.slots import Slots
-from queue_service.runner.source import Haul
-from queue_service.runner.watchdog import Watchdog
-from queue_service.runner.worker import Worker
-from queue_service.storage.database import RUNNER_PATIENCE, Database
 
 log = logging.getLogger("queue_service")
 
 #: The order to stop is a flag in shared memory, so the loop never sleeps for longer than this.
 _LONGEST_SLEEP = 0.2
+_SLOW_POLL_INTERVAL = 0.5
 
 
 @dataclass(eq=False)
-class _Desk:
-    """Lanes that share their transactions, and so their outages."""
+class _Source:
+    """Queues of one backend that are recorded and claimed together, and so fail together."""
 
-    lanes: set[Lane]
-    database: Database | None
-    lookout: Lookout
-    outage: Outage
-    casualties: dict[Lane, list[Casualty]]
+    backend: Backend
+    names: dict[str, None]
+    poller: Poller
+    outage: Outage = field(default_factory=Outage)
 
 
 class Runner:
-    def __init__(self, workers: Sequence[Worker], shift: Shift) -> None:
-        self._shift = shift
-        self._board = shift.board
-        self._rota = Rota(workers, shift)
-        self._alarms: SimpleQueue[None] = SimpleQueue()
-        self._slots = Slots(shift.threads + HOOK_SLOTS, self.wake)
-        self._claims: list[Claim] = []
+    def __init__(
+        self,
+        executors: Sequence[Executor],
+        options: RunOptions,
+        supervision: Supervision | None = None,
+        *,
+        listen: bool = False,
+    ) -> None:
+        """With `listen`, it polls often, and at once when a backend says that it has new items."""
+        supervision = supervision or Supervision(SlotTable(options.slots, supervised=False))
+        self._executors = {executor.queue.name: executor for executor in executors}
+        self._forever, self._listen = options.forever, listen
+        self._table, self._send = supervision.table, supervision.send
+        self._orphans = {
+            name: own
+            for name in (self._executors if supervision.orphans else ())
+            if (own := [o for o in supervision.orphans if o.status.queue_hash == queue_hash(name)])
+        }
+        earlier = supervision.earlier or Report()
+        spent = dict(earlier.spent)
+        for name, orphans in self._orphans.items():
+            spent[name] = spent.get(name, 0) + max(orphan.duration for orphan in orphans)
+        if options.items_limit is not None:
+            options = replace(options, items_limit=max(0, options.items_limit - earlier.started))
+        specs = [executor.spec for executor in executors]
+        hooks_first = not (options.forever or supervision.earlier)
+        self._dispatcher = Dispatcher(
+            specs, options, monotonic, spent=spent, hooks_first=hooks_first
+        )
+        names: dict[Backend, list[str]] = {}
+        for executor in executors:
+            names.setdefault(executor.queue.backend, []).append(executor.queue.name)
+        self._sources = [self._new_source(*each) for each in names.items()]
+        #: Other threads wake the loop through this, with something for it to call or with None.
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._slots = Slots(options.threads + HOOK_SLOTS, partial(self._inbox.put, None))
+        #: Each claim until it is recorded, and whether the dispatcher knows that it has finished.
+        self._claims: dict[Claim, bool] = {}
+        self._bookmarks: dict[str, Any] = {}
+        self._unsent = {Milestone.RECOVERED, Milestone.QUEUES_OPEN}
+        self._ended = threading.Event()
+        self._report = Report()
         self._error: BaseException | None = None
-        homes = dict.fromkeys(lane.home for lane in self._rota.lanes)
-        self._desks = [self._desk(home) for home in homes]
 
     def run(self) -> Report:
-        """Run workers on the calling thread, and on others if the shift has more slots."""
-        thread = threading.Thread(target=self._main, name="queue-service-loop", daemon=True)
-        watchdog = Watchdog(lambda: self._claims, self._slots, self._on_watch)
-        self._shift.check_health()
-        thread.start()
+        """Run items on the calling thread, and on others if the options allow more at once."""
+        self._health = ProcessHealth(self._table)
+        self._health.check()
+        loop = _start_thread("loop", self._loop)
         try:
-            with watchdog.running():
-                self._slots.serve()
+            _start_thread("watchdog", self._watch)
+            self._slots.serve()
         except BaseException:
-            self._board.stop()
+            self._table.close(signalled=True)
             self._slots.drop_caller()
-            self.wake()
+            self._inbox.put(None)
             raise
         finally:
-            thread.join()
-            self._shift.health.close()
-        if problem := self._shift.health.problem:
-            if not self._shift.supervised:
+            loop.join()
+            self._health.close()
+        if problem := self._health.problem:
+            if not self._table.supervised:
                 raise SetupError(f"This process {problem}. Find the leak, and restart it.")
             log.warning("A runner process %s, and is being replaced.", problem)
         if self._error:
             raise self._error
-        return self._shift.report
+        return self._report
 
     def stop(self) -> None:
-        """Let running items finish, and give back the rest. Safe in a signal handler."""
-        self._board.retire()
-        self.wake()
+        """Let running items finish, and give back the rest. Any thread may call this."""
+        self._table.close()
+        self._inbox.put(None)
 
-    def wake(self) -> None:
-        self._alarms.put(None)
+    def notify(self, names: Sequence[str] = ()) -> None:
+        """There may be new items, perhaps in these queues. Any thread may call this."""
 
-    def stir(self) -> None:
-        """Look for new items now."""
-        self._stir(busy=False)
-        self.wake()
+        def take_note() -> None:
+            self._dispatcher.found_items(names)
+            for source in self._sources:
+                source.poller.poll_soon(wait=SHORTEST_INTERVAL * any(names))
 
-    def _on_watch(self) -> None:
-        self._shift.check_health()
-        if any(claim.tend_at == 0 for claim in self._claims):
-            self.wake()
+        self._inbox.put(take_note)
 
-    def _desk(self, home: object) -> _Desk:
-        lanes = [lane for lane in self._rota.lanes if lane.home is home]
-        database = lanes[0].database
-        casualties = {}
-        for lane in lanes:
-            if own := [c for c in self._shift.casualties if c.beacon.queue == lane.fingerprint]:
-                lane.spent += max(casualty.length for casualty in own)
-                if database:
-                    casualties[lane] = own
-        outage = Outage()
-        return _Desk(set(lanes), database, Lookout(lanes, self._rota, outage), outage, casualties)
+    def _new_source(self, backend: Backend, names: list[str]) -> _Source:
+        interval = backend.poll_interval if self._listen else _SLOW_POLL_INTERVAL
+        return _Source(backend, dict.fromkeys(names), Poller(backend, names, interval))
 
-    def _main(self) -> None:
+    def _watch(self) -> None:
+        timeouts = watchdog.Watchdog(self._slots.call_on_event_loop)
+        while not self._ended.wait(watchdog.INTERVAL):
+            timeouts.check(claims := list(self._claims))
+            self._health.check()
+            if any(claim.write_at == 0 for claim in claims):
+                self._inbox.put(None)
+
+    def _loop(self) -> None:
         try:
-            if not any(desk.casualties for desk in self._desks):
-                self._shift.tell(Milestone.RECOVERED)
-            with ExitStack() as stack:
-                for desk in self._desks if self._shift.forever else ():
-                    stack.enter_context(desk.lookout.listening(self.wake))
-                while self._step():
-                    pass
+            for source in self._sources if self._listen else ():
+                _start_thread("listener", source.backend.listen, self.notify, self._ended)
+            while True:
+                asked_for_items = self._step()
+                if self._is_over():
+                    break
+                self._wait(0 if asked_for_items else self._idle_time())
         except BaseException as error:
             self._error = error
-            self._board.stop()
+            self._table.close()
         finally:
             self._slots.close()
+            self._ended.set()
 
     def _step(self) -> bool:
-        """Go round once, and return whether to go on."""
-        self._close_finished()
-        for desk in self._reachable():
-            if monotonic() >= desk.lookout.due_at:
-                with self._surviving(desk, writing=False):
-                    desk.lookout.look()
-        plan = self._rota.plan(self._running(), monotonic())
-        fresh: list[Claim] = []
-        asked = False
-        for desk in self._reachable():
-            shares = {lane: plan[lane] for lane in plan if lane in desk.lanes}
-            with self._surviving(desk, writing=True):
-                fresh += self._exchange(desk, shares)
-                asked = asked or bool(shares)
-        self._slots.start(fresh)
-        if self._is_over():
-            return False
-        if not asked:
-            self._sleep()
-        return True
-
-    def _running(self) -> list[Claim]:
-        return [claim for claim in self._claims if not claim.closed]
-
-    def _reachable(self) -> list[_Desk]:
-        return [desk for desk in self._desks if desk.outage.retry_at <= monotonic()]
-
-    def _close_finished(self) -> None:
-        now = monotonic()
         for claim in self._running():
             if claim.finished:
-                claim.closed = True
-                claim.lane.finished(claim, now)
+                self._claims[claim] = True
+                self._dispatcher.finished(claim.queue.name, claim.outcomes, claim.duration)
+        for source in self._reachable():
+            if monotonic() >= source.poller.due_at:
+                with self._surviving(source, writing=False):
+                    self._poll(source)
+        grants = [] if self._table.closed else self._dispatcher.plan(self._table.room)
+        asked_for_items = False
+        for source in self._reachable():
+            with self._surviving(source, writing=True):
+                own = [grant for grant in grants if grant.queue in source.names]
+                self._record_and_claim(source, own)
+                asked_for_items = asked_for_items or bool(own)
+        self._reached(Milestone.RECOVERED, not self._orphans)
+        self._reached(Milestone.QUEUES_OPEN, self._dispatcher.queues_open)
+        return asked_for_items
 
-    def _exchange(self, desk: _Desk, shares: dict[Lane, Share]) -> list[Claim]:
-        claims = [claim for claim in self._claims if claim.lane in desk.lanes]
-        now = monotonic()
-        due = any(claim.is_due(now) for claim in claims)
-        # The lock that we waited for may be one queue's. It must not hold up results and renewals.
-        if (due and desk.outage.is_lock) or any(claim.alone for claim in self._running()):
-            shares = {}
-        if not (shares or due or desk.casualties):
-            return []
-        limits = {lane: share.limit for lane, share in shares.items()}
-        crowded = bool(self._running())
-        exchange = Exchange(self._rota, claims, desk.casualties, limits, crowded)
-        if desk.database is None:
-            try:
-                exchange(None)
-            except Exception as error:
-                name, cause = next(iter(desk.lanes)).name, headline(describe(error))
-                raise DatabaseUnavailable(f"The backend of {name!r} failed: {cause}") from error
-        else:
-            desk.database.dialect.make_way()
-            try:
-                desk.database.write(exchange, patience=RUNNER_PATIENCE)
-            except DatabaseBusy:
-                self._rota.send_back(shares)
+    def _poll(self, source: _Source) -> None:
+        names = [] if self._table.closed else self._dispatcher.worth_polling(source.names)
+        # A poll tells nothing about one particular item, so that is simply claimed.
+        particular = [name for name in names if self._executors[name].item_id]
+        self._dispatcher.found_items(source.poller.poll([] if particular else names) + particular)
+        self._dispatcher.order_by({n: t for s in self._sources for n, t in s.poller.turns.items()})
+        if names:
+            source.outage.end(writing=False)
+
+    def _record_and_claim(self, source: _Source, grants: list[Grant]) -> None:
+        began = monotonic()
+        due = {
+            claim: claim.pending_writes(is_final=is_final)
+            for claim, is_final in self._claims.items()
+            if claim.queue.name in source.names and (is_final or began >= claim.write_at)
+        }
+        writes = list(due.values())
+        for name in self._orphans.keys() & source.names.keys():
+            writes += recover(self._executors[name].queue, self._orphans[name])
+        if writes and source.outage.is_lock:
+            grants = []  # A lock on one queue must not hold up outcomes and renewals.
+        if not (writes or grants):
+            return
+        for pending in writes:
+            if pending.unstarted:
+                self._bookmarks.pop(pending.queue, None)
+        recording, requests = Recording(writes), list(map(self._request, grants))
+        try:
+            matched, results = source.backend.record_and_claim(recording.changes, requests)
+        except DatabaseError as error:
+            if type(error) is not DatabaseError or len(source.names) == 1:
                 raise
-            except DatabaseError as error:
-                if type(error) is not DatabaseError or not exchange.lane or len(desk.lanes) == 1:
-                    raise
-                self._set_apart(desk, exchange.lane)
-                self.wake()
-                return []
-        desk.outage.end(writing=True)
-        self._settle(desk, exchange)
-        fresh = [
-            claim
-            for lane, haul in exchange.hauls.items()
-            for claim in self._hand_out(lane, haul, shares[lane].slots, now)
-        ]
-        self._claims += fresh
-        if exchange.settlements or desk.casualties:
-            self._stir(busy=bool(fresh))
-        if desk.casualties:
-            desk.casualties = {}
-            if not any(other.casualties for other in self._desks):
-                self._shift.tell(Milestone.RECOVERED)
-        return fresh
+            self._separate(source, {each.queue for each in writes} | {g.queue for g in grants})
+            return
+        source.outage.end(writing=True)
+        fresh = []
+        for grant, result in zip(grants, results, strict=True):
+            executor, self._bookmarks[grant.queue] = self._executors[grant.queue], result.bookmark
+            shares = self._dispatcher.claimed(grant, result, began)
+            end, table = self._dispatcher.budget_end(grant.queue), self._table
+            claims = [Claim(executor.queue, result, s, end, table, self._health) for s in shares]
+            self._claims |= dict.fromkeys(claims, False)
+            if claims:
+                fresh.append((executor, claims))
+        if writes:
+            self._after_recording(due, writes, recording, matched, began)
+            for each in self._sources:
+                each.poller.poll_soon(busy=any(result.items for result in results))
+        for executor, claims in fresh:
+            self._slots.start(executor, claims)
 
-    def _set_apart(self, desk: _Desk, lane: Lane) -> None:
-        """The database refused a statement for this lane, which must not undo the others' work."""
-        desk.lanes.remove(lane)
-        casualties = {lane: desk.casualties.pop(lane)} if lane in desk.casualties else {}
-        self._desks.append(_Desk({lane}, desk.database, desk.lookout, Outage(), casualties))
+    def _request(self, grant: Grant) -> ClaimRequest:
+        executor = self._executors[grant.queue]
+        here, limits = running_here(executor.queue), executor.queue.options.limits
+        if limits.concurrency and (unleased := sum(claim.is_unleased for claim in here)):
+            limits = limits._replace(concurrency=limits.concurrency - unleased)
+        return ClaimRequest(
+            grant.queue,
+            grant.limit,
+            executor.lease_time,
+            limits,
+            suspects=grant.suspects,
+            running=frozenset(claim.item_id for claim in here),
+            item_id=executor.item_id,
+            starts_turn=grant.starts_turn,
+            bookmark=self._bookmarks.get(grant.queue),
+        )
 
-    def _settle(self, desk: _Desk, exchange: Exchange) -> None:
-        progress = exchange.recording.report
-        for claim, settlement in exchange.settlements.items():
-            claim.settle(settlement, exchange.asked_at)
-            progress.spent[claim.lane.name] = claim.lane.spent
-            if claim.lane.worker.counted:
-                self._rota.room += len(settlement.returned)
-            if settlement.returned:
-                claim.lane.hopeful = True
-        over = {claim for claim, settlement in exchange.settlements.items() if settlement.final}
-        self._claims = [claim for claim in self._claims if claim not in over]
-        progress.spent |= {lane.name: lane.spent for lane in desk.casualties}
-        if progress.spent:
-            self._shift.publish(progress)
-        exchange.recording.log()
+    def _after_recording(
+        self,
+        due: dict[Claim, PendingWrites],
+        writes: list[PendingWrites],
+        recording: Recording,
+        matched: list[int],
+        began: float,
+    ) -> None:
+        renewed = recording.renewed(matched)
+        for claim, pending in due.items():
+            is_renewed = pending.running is not None and pending.running.id in renewed
+            claim.written(pending, renewed_at=began if is_renewed else None)
+            if pending.unstarted:
+                self._dispatcher.returned(pending.queue, len(pending.unstarted))
+            if pending.is_final:
+                del self._claims[claim]
+        report = recording.report(matched, self._executors)
+        for pending in writes:
+            self._orphans.pop(pending.queue, None)
+            report.add(Report(spent={pending.queue: self._dispatcher.spent(pending.queue)}))
+        self._report.add(report)
+        self._send(report)
 
-    def _hand_out(self, lane: Lane, haul: Haul, slots: int, began: float) -> list[Claim]:
-        rows = haul.rows
-        size = max(ceil(len(rows) / slots), lane.size if haul.more else 1)
-        shares = [rows[start : start + size] for start in range(0, len(rows), size)]
-        self._rota.took(lane, haul, began)
-        lane.took(haul, len(shares), began)
-        claims = [Claim(lane, haul, share, self._shift, lane.end(began)) for share in shares]
-        if haul.died:
-            claims[0].skip(recovery.death(lane.worker, rows[0]))
-        return claims
-
-    def _stir(self, *, busy: bool) -> None:
-        for desk in self._desks:
-            desk.lookout.stir(busy=busy)
+    def _separate(self, source: _Source, names: set[str]) -> None:
+        """The backend refused a statement for one of these queues, so each goes on by itself."""
+        for name in names:
+            del source.names[name]
+            self._sources.append(self._new_source(source.backend, [name]))
 
     @contextmanager
-    def _surviving(self, desk: _Desk, *, writing: bool) -> Iterator[None]:
-        """Keep results until the database is back. A run with an end soon gives up instead."""
+    def _surviving(self, source: _Source, *, writing: bool) -> Iterator[None]:
+        """Keep outcomes until the backend is back. A run with an end soon gives it up instead."""
         began = monotonic()
         try:
             yield
         except DatabaseError as error:
-            desk.outage.extend(error, began, writing=writing)
-            running = [claim for claim in self._running() if claim.lane in desk.lanes]
-            for lane in desk.lanes:  # so that they do not take the other lanes' slots
-                lane.resting_until = max(lane.resting_until, desk.outage.retry_at)
-            self._rota.send_back(desk.lanes)
-            ending = not self._shift.forever or self._board.stopping
-            holding = any(claim.lane in desk.lanes for claim in self._claims)
-            hopeless = ending and desk.outage.is_hopeless(holding=holding)
-            for claim in running:
-                if not isinstance(error, DatabaseBusy) and (
-                    hopeless or monotonic() > claim.lapses_at
-                ):
-                    claim.cut()
-            if hopeless and not running:
+            shared = any(other.backend is not source.backend for other in self._sources)
+            source.outage.extend(error, began, writing=writing, shared=shared)
+            claims = [claim for claim in self._claims if claim.queue.name in source.names]
+            is_ending = not self._forever or self._table.closed
+            gives_up = is_ending and source.outage.is_too_long(has_outcomes=bool(claims))
+            running = [claim for claim in claims if not self._claims[claim]]
+            for claim in running if not isinstance(error, DatabaseBusy) else ():
+                if gives_up or monotonic() > claim.lapses_at:
+                    claim.cut_transaction()
+            gives_up = gives_up and not running
+            self._dispatcher.hold_back(source.names, inf if gives_up else source.outage.retry_at)
+            if gives_up:
                 self._error = self._error or error
-                self._desks.remove(desk)
-                self._claims = [claim for claim in self._claims if claim.lane not in desk.lanes]
-                for lane in desk.lanes:
-                    lane.spent = inf
+                self._sources.remove(source)
+                self._claims = {c: ended for c, ended in self._claims.items() if c not in claims}
+                self._orphans = {n: o for n, o in self._orphans.items() if n not in source.names}
+                self._unsent.discard(Milestone.RECOVERED)
+
+    def _running(self) -> list[Claim]:
+        return [claim for claim, has_finished in self._claims.items() if not has_finished]
+
+    def _reachable(self) -> list[_Source]:
+        return [source for source in self._sources if source.outage.retry_at <= monotonic()]
+
+    def _reached(self, milestone: Milestone, is_reached: bool) -> None:
+        if is_reached and milestone in self._unsent:
+            self._unsent.remove(milestone)
+            self._send(milestone)
 
     def _is_over(self) -> bool:
-        if self._claims or any(desk.casualties for desk in self._desks):
+        if self._claims or self._orphans:
             return False
-        now = monotonic()
-        if self._shift.forever:
-            return self._board.stopping or self._rota.room <= 0 or now >= self._shift.deadline
-        stale = any(desk.lookout.stale for desk in self._desks)
-        return not any(
-            (stale or lane.hopeful) and self._rota.wants_items(lane, now)
-            for lane in self._rota.lanes
-        )
+        unpolled = any(source.poller.is_stale for source in self._sources)
+        return self._table.closed or not self._dispatcher.has_work(unpolled=unpolled)
 
-    def _sleep(self) -> None:
-        now = monotonic()
-        moments = [moment for moment in self._rota.moments() if moment > now]
-        for desk in self._desks:
-            claims = (claim for claim in self._claims if claim.lane in desk.lanes)
-            due = min((0 if c.closed else c.tend_at for c in claims), default=inf)
-            moments.append(max(desk.outage.retry_at, min(due, desk.lookout.due_at)))
+    def _idle_time(self) -> float:
+        moments = [self._dispatcher.changes_at()]
+        for source in self._sources:
+            own = (item for item in self._claims.items() if item[0].queue.name in source.names)
+            write_at = min((0 if ended else claim.write_at for claim, ended in own), default=inf)
+            moments.append(max(source.outage.retry_at, min(write_at, source.poller.due_at)))
+        return max(0, min(min(moments) - monotonic(), _LONGEST_SLEEP))
+
+    def _wait(self, timeout: float) -> None:
         with suppress(Empty):
-            self._alarms.get(timeout=max(0, min([now + _LONGEST_SLEEP, *moments]) - now))
             while True:
-                self._alarms.get_nowait()
+                if call := self._inbox.get(timeout=timeout):
+                    call()
+                timeout = 0
+
+
+def _start_thread(name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name=f"queue-service-{name}", daemon=True)
+    thread.start()
+    return thread

@@ -1,4 +1,4 @@
-"""How long a database has been failing, and when to try it again."""
+"""How long a backend has been failing, and when to try it again."""
 
 import logging
 from time import monotonic
@@ -7,9 +7,9 @@ from queue_service.errors import DatabaseBusy, DatabaseError
 
 log = logging.getLogger("queue_service")
 
-#: Seconds for which a run with an end keeps trying, if it has results to record.
+#: A run with an end keeps trying for this many seconds, if it has outcomes to record.
 _WAIT_FOR_SERVER = 3.0
-#: The same for a lock, which another run's long transactional item may hold for a good reason.
+#: It waits longer for a lock, which another run's transactional item may hold for a good reason.
 _WAIT_FOR_LOCK = 60.0
 _LONGEST_PAUSE = 1.0
 _LOG_INTERVAL = 60.0
@@ -20,29 +20,30 @@ class Outage:
         self.retry_at = 0.0
         self._since: float | None = None
         self._logged_at = 0.0
-        self._busy = self._writing = False
-
-    def extend(self, error: DatabaseError, began: float, *, writing: bool) -> None:
-        now = monotonic()
-        if self._since is None or now - self._logged_at > _LOG_INTERVAL:
-            log.warning("%s", error)
-            self._logged_at = now
-        busy = isinstance(error, DatabaseBusy)
-        if self._since is None or busy != self._busy:
-            self._since, self._writing = began, False
-        self._busy, self._writing = busy, self._writing or writing
-        self.retry_at = now if busy else now + min(0.05 + (now - self._since) / 4, _LONGEST_PAUSE)
-
-    def end(self, *, writing: bool) -> None:
-        """Something worked. A read proves nothing about writes: the disk may still be full."""
-        if self._since is not None and (writing or not self._writing):
-            log.info("The database is back.")
-            self._since = None
+        self._is_lock = self._writes_fail = False
 
     @property
     def is_lock(self) -> bool:
-        return self._since is not None and self._busy
+        return self._since is not None and self._is_lock
 
-    def is_hopeless(self, *, holding: bool) -> bool:
-        patience = _WAIT_FOR_LOCK if self._busy else _WAIT_FOR_SERVER * holding
-        return self._since is not None and monotonic() - self._since >= patience
+    def extend(self, error: DatabaseError, began: float, *, writing: bool, shared: bool) -> None:
+        """`shared` says that other backends had to wait for the failed call, sent at `began`."""
+        now, is_lock = monotonic(), isinstance(error, DatabaseBusy)
+        if self._since is None or now - self._logged_at > _LOG_INTERVAL:
+            log.warning("%s", error)
+            self._logged_at = now
+        if self._since is None or is_lock != self._is_lock:
+            self._since, self._writes_fail = began, False
+        self._is_lock, self._writes_fail = is_lock, self._writes_fail or writing
+        pause = min(0.05 + (now - self._since) / 4, _LONGEST_PAUSE)
+        self.retry_at = now if is_lock else now + max(pause, 4 * (now - began) * shared)
+
+    def end(self, *, writing: bool) -> None:
+        """A call has worked. A read proves nothing about writes: the disk may still be full."""
+        if self._since is not None and (writing or not self._writes_fail):
+            log.info("The database is back.")
+            self._since = None
+
+    def is_too_long(self, *, has_outcomes: bool) -> bool:
+        timeout = _WAIT_FOR_LOCK if self._is_lock else _WAIT_FOR_SERVER * has_outcomes
+        return self._since is not None and monotonic() - self._since >= timeout

@@ -7,6 +7,8 @@ import select
 import sys
 from contextlib import suppress
 
+from queue_service.runner.slot_table import SlotTable
+
 log = logging.getLogger("queue_service")
 
 #: A process that cannot open this many more files has run out. As many are held in reserve, so
@@ -15,18 +17,22 @@ _SPARE_DESCRIPTORS = 8
 
 
 class ProcessHealth:
-    def __init__(self, *, replaceable: bool) -> None:
+    def __init__(self, table: SlotTable) -> None:
         #: What is wrong with the process, as in "has run out of memory", once something is.
         self.problem: str | None = None
-        self._replaceable = replaceable
+        self._table = table
         self._reserve = _open_spares()
         self._streams = _stream_states()
 
     def check(self, error: BaseException | None = None) -> str | None:
-        """Look at the process, and at the error that an item has just raised, if there is one."""
+        """Look at the process, and at the error that an item has just raised, if there is one.
+
+        A process that has a problem starts no more items.
+        """
         if not self.problem:
             self.problem = self._diagnose(error)
             if self.problem:
+                self._table.close()
                 self.close()
         return self.problem
 
@@ -39,7 +45,7 @@ class ProcessHealth:
         _close(spares)
         if len(spares) < _SPARE_DESCRIPTORS:
             return "has run out of file descriptors"
-        if error is None or not self._replaceable:
+        if error is None or not self._table.supervised:
             return None
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
             return "has run out of file descriptors"

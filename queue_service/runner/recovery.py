@@ -1,63 +1,64 @@
-"""Looks after the claims of a process that is dead, or too stuck to renew them itself."""
+"""What a supervisor tells a new runner, and how that one cleans up after a runner that died."""
 
-from collections.abc import Sequence
-from time import monotonic
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
-from queue_service.runner.board import Beacon, Board, Cause, fingerprint
-from queue_service.runner.claim import Settlement
-from queue_service.runner.outcomes import Outcome
-from queue_service.runner.shift import Casualty
-from queue_service.runner.worker import Worker
-from queue_service.storage import leases
-from queue_service.storage.database import RUNNER_PATIENCE
-from queue_service.storage.transaction import Row, Transaction
-from queue_service.times import micros
+from queue_service.backends.records import ClaimedItem, Outcome
+from queue_service.runner.claim import PendingWrites, Served, attempt_label
+from queue_service.runner.report import Report
+from queue_service.runner.retries import interrupted, killed_its_process
+from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable
 
 
-def settle(tx: Transaction, worker: Worker, casualties: Sequence[Casualty]) -> list[Settlement]:
-    """The running items get the blame that is theirs, and the rest are given back at once."""
-    settlements = []
-    running = {casualty.beacon.item_id for casualty in casualties}
-    for casualty in casualties:
-        token = casualty.beacon.token
-        worker.queue.database.terminate(token ^ casualty.beacon.item_id)
-        rows = leases.lock_held(tx, token, [casualty.beacon.item_id])
-        outcomes = [_outcome(worker, casualty, row) for row in rows]
-        others = [
-            item_id for item_id in _held(tx, worker, casualty.beacon) if item_id not in running
-        ]
-        running.update(others)
-        settlements.append(Settlement(token, rows, outcomes, others, length=casualty.length))
-    return settlements
+class Milestone(Enum):
+    """What a supervised runner tells its supervisor, beside its reports."""
+
+    IMPORTED = auto()
+    RECOVERED = auto()  # It has recorded the orphaned claims that it was given.
+    QUEUES_OPEN = auto()  # The hooks have had their head start.
+    FINISHED = auto()
 
 
-def death(worker: Worker, row: Row, ending: str = "ended or lost its lease") -> Outcome:
-    return worker.blame(row, f"The process {ending} while running only this item.", killer=True)
+class OrphanedClaim(NamedTuple):
+    """A claim whose process is gone."""
+
+    status: SlotStatus
+    cause: Cause
+    #: How the process ended, as in "was killed by SIGKILL".
+    ending: str
+    #: The seconds for which its item had been running.
+    duration: float
 
 
-def renew_overdue(workers: Sequence[Worker], board: Board) -> float | None:
-    """Renew what the runner should have. Return when to do so again, or None if it is back."""
-    by_fingerprint = {fingerprint(worker.queue.name): worker for worker in workers}
-    overdue = [beacon for beacon in board.beacons() if beacon.renew_by < monotonic()]
-    for beacon in overdue:
-        if worker := by_fingerprint.get(beacon.queue):
-            _renew(worker, beacon)
-    return min((beacon.lease_time / 4 for beacon in overdue), default=None)
+@dataclass(frozen=True)
+class Supervision:
+    table: SlotTable
+    send: Callable[[Report | Milestone], None] = lambda _: None
+    orphans: Sequence[OrphanedClaim] = ()
+    #: What the earlier processes of this run have done, if it takes over from one.
+    earlier: Report | None = None
 
 
-def _renew(worker: Worker, beacon: Beacon) -> None:
-    def renew(tx: Transaction) -> None:
-        ids = list({beacon.item_id, *_held(tx, worker, beacon)})
-        leases.extend(tx, beacon.token, ids, micros(beacon.lease_time))
+def recover(queue: Served, orphans: Sequence[OrphanedClaim]) -> list[PendingWrites]:
+    """Give each item that was running its outcome, and give the other items back."""
+    writes = []
+    for token in {orphan.status.token for orphan in orphans}:
+        running = {o.status.item_id: o for o in orphans if o.status.token == token}
+        for item_id in filter(None, running):
+            queue.backend.terminate(attempt_label(token, item_id))
+        lease_time = max(orphan.status.lease_time for orphan in running.values())
+        held = queue.backend.held_items(queue.name, token, list(running), lease_time)
+        items = [item for item in held if item.id in running]
+        outcomes = [_outcome(queue, running[item.id], item) for item in items]
+        unstarted = [item for item in held if item.id not in running]
+        duration = max(orphan.duration for orphan in running.values())
+        writes.append(PendingWrites(queue.name, token, items, outcomes, unstarted, duration))
+    return writes
 
-    worker.queue.database.write(renew, patience=RUNNER_PATIENCE)
 
-
-def _held(tx: Transaction, worker: Worker, beacon: Beacon) -> list[int]:
-    return leases.held_by(tx, worker.queue.name, beacon.token, micros(beacon.lease_time + 1))
-
-
-def _outcome(worker: Worker, casualty: Casualty, row: Row) -> Outcome:
-    if casualty.cause is Cause.CRASHED and casualty.beacon.alone:
-        return death(worker, row, casualty.ending)
-    return worker.interrupted(row, casualty.cause)
+def _outcome(queue: Served, orphan: OrphanedClaim, item: ClaimedItem) -> Outcome:
+    if orphan.cause is Cause.CRASHED and orphan.status.isolated:
+        return killed_its_process(queue.options, item, orphan.ending)
+    return interrupted(queue.options, item, orphan.cause)

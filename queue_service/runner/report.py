@@ -16,17 +16,13 @@ class Report:
     hooks_failed: int = 0
     #: A line for each of the first failures.
     problems: list[str] = field(default_factory=list)
-    #: Items started, and the seconds of budget that each queue used.
+    #: How many items started, and the seconds of its budget that each queue used.
     started: int = field(default=0, repr=False)
     spent: dict[str, float] = field(default_factory=dict, repr=False)
 
     @property
     def ok(self) -> bool:
         return not (self.failed or self.hooks_failed)
-
-    def note(self, problem: str) -> None:
-        if len(self.problems) < KEPT_PROBLEMS:
-            self.problems.append(problem)
 
     def add(self, other: "Report") -> None:
         self.processed += other.processed
@@ -36,5 +32,4 @@ class Report:
         self.hooks_failed += other.hooks_failed
         self.started += other.started
         self.spent |= other.spent
-        for problem in other.problems:
-            self.note(problem)
+        self.problems += other.problems[: KEPT_PROBLEMS - len(self.problems)]

@@ -1,99 +1,110 @@
 """Runs claims: on the caller's own thread when it is free, on more threads, or on an event loop."""
 
 import asyncio
-import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from queue import SimpleQueue
 
+from queue_service.backends.records import RELEASED, ClaimedItem
 from queue_service.runner.claim import Claim
+from queue_service.runner.executor import Executor
 
 
 class Slots:
     def __init__(self, most_threads: int, on_finish: Callable[[], None]) -> None:
         self._on_finish = on_finish
-        self._context = contextvars.copy_context()
-        self._for_caller: SimpleQueue[Claim | None] = SimpleQueue()
-        self._at_caller: Claim | None = None
-        self._caller_left = False
-        self._handing_out = threading.Lock()
+        #: Each item starts with a copy of the caller's context variables.
+        self._context = copy_context()
+        self._for_caller: SimpleQueue[tuple[Executor, Claim] | None] = SimpleQueue()
+        self._callers_claim: Claim | None = None
+        self._caller_left = self._closed = False
+        self._caller_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(most_threads, "queue-service-slot")
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._loop_thread = threading.Thread(target=self._run_loop, name="queue-service-tasks")
-        self._loop_ready = threading.Event()
-        self._closed = False
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._event_thread = threading.Thread(target=self._run_loop, name="queue-service-tasks")
 
     def serve(self) -> None:
-        """Lend the calling thread until `close`."""
-        while claim := self._for_caller.get():
-            self._run(claim)
+        """Use the calling thread as a slot until `close`."""
+        while work := self._for_caller.get():
+            self._run(*work)
 
-    def start(self, claims: list[Claim]) -> None:
-        tasks = []
+    def start(self, executor: Executor, claims: list[Claim]) -> None:
+        if executor.queue.is_async:
+            self.call_on_event_loop(lambda: self._start_tasks(executor, claims))
+            return
         for claim in claims:
-            if claim.finished:
-                self._on_finish()
-            elif claim.lane.worker.function.is_async:
-                tasks.append(claim)
-            elif not self._offer_to_caller(claim):
-                self._threads.submit(self._context.copy().run, self._run, claim)
-        if tasks:
-            self._event_loop().call_soon_threadsafe(
-                self._start_tasks, tasks, context=self._context.copy()
-            )
+            with self._caller_lock:
+                last = self._callers_claim
+                if self._caller_left or (last and not last.finished):
+                    self._threads.submit(self._run, executor, claim)
+                else:
+                    self._callers_claim = claim
+                    self._for_caller.put((executor, claim))
 
-    def call_on_event_loop(self, function: Callable[[], None]) -> None:
-        if self._loop:
-            with suppress(RuntimeError):  # the run has just ended
-                self._loop.call_soon_threadsafe(function)
+    def call_on_event_loop(self, function: Callable[[], object]) -> None:
+        if self._event_loop is None:
+            self._event_loop = asyncio.new_event_loop()
+            self._event_thread.start()
+        with suppress(RuntimeError):  # The run has just ended.
+            self._event_loop.call_soon_threadsafe(function)
 
     def drop_caller(self) -> None:
         """The calling thread was interrupted, and will run nothing more."""
-        with self._handing_out:
+        with self._caller_lock:
             self._caller_left = True
-            if self._at_caller:
-                self._at_caller.finish()
+            if self._callers_claim:
+                self._callers_claim.finish()
 
     def close(self) -> None:
+        self._closed = True
         self._for_caller.put(None)
         self._threads.shutdown()
-        if self._loop:
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop_thread.join()
+        if self._event_loop:
+            self.call_on_event_loop(self._event_loop.stop)
+            self._event_thread.join()
 
-    def _offer_to_caller(self, claim: Claim) -> bool:
-        with self._handing_out:
-            if self._caller_left or (self._at_caller and not self._at_caller.finished):
-                return False
-            self._at_caller = claim
-            self._for_caller.put(claim)
-            return True
-
-    def _run(self, claim: Claim) -> None:
+    def _run(self, executor: Executor, claim: Claim) -> None:
+        add, new_context, execute = claim.outcomes.append, self._context.copy, executor.execute
         try:
-            claim.run()
+            for item in claim.start_each():
+                add(new_context().run(execute, claim, item))
         finally:
+            claim.finish()
             self._on_finish()
 
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        if self._loop is None:
-            self._loop_thread.start()
-            self._loop_ready.wait()
-        assert self._loop
-        return self._loop
+    def _start_tasks(self, executor: Executor, claims: list[Claim]) -> None:
+        for claim in claims:
+            self._run_async(executor, claim)
+
+    def _run_async(self, executor: Executor, claim: Claim) -> None:
+        """Each item is a task of its own, so that it shares no state with the one before it."""
+        items = claim.start_each()
+
+        async def attempt(item: ClaimedItem) -> None:
+            claim.outcomes.append(await executor.execute_async(claim, item))
+
+        def start_next(started: int) -> None:
+            if len(claim.outcomes) < started:  # Its task was cancelled before it began.
+                claim.outcomes.append(RELEASED)
+            if item := next(items, None):
+                task = asyncio.create_task(attempt(item), context=self._context.copy())
+                task.add_done_callback(lambda _: start_next(started + 1))
+                claim.use_task(task)
+            else:
+                claim.finish()
+                self._on_finish()
+
+        start_next(0)
 
     def _run_loop(self) -> None:
-        with asyncio.Runner() as runner:
-            self._loop = runner.get_loop()
-            self._loop_ready.set()
+        loop = self._event_loop
+        assert loop
+        asyncio.set_event_loop(loop)
+        with asyncio.Runner(loop_factory=lambda: loop):  # It cancels leftover tasks at the end.
             while not self._closed:
                 # A task that a worker left behind can raise these through the loop.
                 with suppress(SystemExit, KeyboardInterrupt):
-                    self._loop.run_forever()
-
-    def _start_tasks(self, claims: list[Claim]) -> None:
-        for claim in claims:
-            claim.run_async(self._on_finish)
+                    loop.run_forever()

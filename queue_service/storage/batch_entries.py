@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import delete, select
 
-from queue_service.storage.items import CHUNK_BYTES, CHUNK_ITEMS
+from queue_service.backends.records import ADD_BYTES, ADD_ITEMS
 from queue_service.storage.sql import among, as_bytes, number
 from queue_service.storage.tables import batch_entries
 from queue_service.storage.transaction import Transaction
@@ -25,9 +25,7 @@ _SPAN = (
 _READ = select(as_bytes(_c.data)).where(*_SPAN).order_by(_c.place)
 _REMOVE = delete(batch_entries).where(*_SPAN)
 _AMONG = select(as_bytes(_c.data)).where(*_SPAN[:2], among(_c.place, "places"))
-_FIRST = (
-    select(_c.series, _c.place).where(_OF_BATCH).order_by(_c.series, _c.place).limit(CHUNK_ITEMS)
-)
+_FIRST = select(_c.series, _c.place).where(_OF_BATCH).order_by(_c.series, _c.place).limit(ADD_ITEMS)
 
 
 class Series(NamedTuple):
@@ -45,7 +43,7 @@ class Series(NamedTuple):
         first = size = 0
         for stop, entry in enumerate(entries, 1):
             size += len(entry)
-            if size >= CHUNK_BYTES or stop in (first + CHUNK_ITEMS, len(entries)):
+            if size >= ADD_BYTES or stop in (first + ADD_ITEMS, len(entries)):
                 places = range(start + first, start + stop)
                 tx.load(batch_entries, shared, {"place": places, "data": entries[first:stop]})
                 first, size = stop, 0
@@ -54,8 +52,8 @@ class Series(NamedTuple):
     def add_to_set(self, tx: Transaction, entries: Sequence[bytes]) -> None:
         """Use the series as a set of short entries, each of which is placed by its digest."""
         shared = {"batch_id": self.batch_id, "series": self.number}
-        for start in range(0, len(entries), CHUNK_ITEMS):
-            part = entries[start : start + CHUNK_ITEMS]
+        for start in range(0, len(entries), ADD_ITEMS):
+            part = entries[start : start + ADD_ITEMS]
             tx.load(batch_entries, shared, {"place": list(map(_digest, part)), "data": part})
 
     def find_in_set(self, tx: Transaction, entries: Sequence[bytes]) -> set[bytes]:

@@ -4,8 +4,7 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import bindparam, case, select
 
-from queue_service.storage import failures
-from queue_service.storage import items as item_store
+from queue_service.storage import failures, finish
 from queue_service.storage.sql import NOW, as_bytes, delete_by_id, number, update_by_id, values_of
 from queue_service.storage.tables import batches, items
 from queue_service.storage.transaction import Transaction
@@ -92,7 +91,7 @@ def remove_item(tx: Transaction, batch: StoredBatch, queue_prefix: str) -> None:
     """After a TRUNCATE, another item may have its id. Its own has the batch's id in its payload."""
     for queue, data in tx.rows(_ITEM, item_id=batch.item_id):
         if queue.startswith(queue_prefix) and bytes(data).startswith(b"[%d," % batch.id):
-            item_store.remove(tx, [batch.item_id])
+            finish.end_items(tx, [batch.item_id])
 
 
 def last_attempt_error(tx: Transaction, item_id: int) -> str:

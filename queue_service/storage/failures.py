@@ -1,13 +1,13 @@
-"""Failed attempts, and the items that are kept as failed."""
+"""The items that are kept as failed, which live in a table of their own."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from sqlalchemy import bindparam, func, insert, select, update
 
-from queue_service.storage import items as item_store
-from queue_service.storage import keys, leases
+from queue_service.backends.records import ADD_BYTES, StoredError
+from queue_service.storage import keys
 from queue_service.storage.sql import (
     NOW,
     among,
@@ -15,40 +15,13 @@ from queue_service.storage.sql import (
     delete_by_id,
     number,
     using_index,
-    values_of,
 )
 from queue_service.storage.tables import failures, items
 from queue_service.storage.transaction import Row, Transaction
 
-#: An item keeps the errors of this many attempts: its first, and the latest.
-KEPT_ERRORS = 100
-
-
-class StoredError(msgspec.Struct, frozen=True):
-    """One entry of the JSON list in an `errors` column."""
-
-    attempt: int
-    moment: int
-    text: str
-
-
-class Charge(NamedTuple):
-    """A failed attempt. The item is retried after `delay`, or kept as failed if that is None."""
-
-    item_id: int
-    attempt: int
-    error: str
-    delay: int | None
-    killer: bool = False
-
-
 _f, _i = failures.c, items.c
 _CARRIED = ("id", "queue", "precedence", "created", "attempts", "item_key", "errors", "data")
 
-_ERRORS = using_index(
-    select(_i.id, as_bytes(_i.errors)).where(leases.HELD).with_for_update(), items
-)
-_CHARGE = leases.LET_GO.values(values_of(items, "attempts", "errors", "suspect"))
 _KEEP = insert(failures).from_select(
     [*_CARRIED, "failed"],
     using_index(select(*(_i[name] for name in _CARRIED), NOW).where(among(_i.id, "ids")), items),
@@ -87,31 +60,12 @@ def read_errors(stored: bytes | None) -> list[StoredError]:
         return [StoredError(0, 0, "The stored errors of this item cannot be read.")]
 
 
-def charge(tx: Transaction, token: int, charges: Sequence[Charge]) -> list[Charge]:
-    """Record failed attempts, and return those whose items were still this holder's."""
-    ids = [charge.item_id for charge in charges]
-    earlier = tx.mapping(_ERRORS, holder=token, ids=ids)
-    held = [charge for charge in charges if charge.item_id in earlier]
-    now = tx.now()
-    for item_id, attempt, error, delay, killer in held:
-        errors = [*read_errors(earlier[item_id]), StoredError(attempt, now, error)]
-        del errors[1 : max(1, len(errors) - KEPT_ERRORS + 1)]
-        tx.run(
-            _CHARGE,
-            holder=token,
-            ids=[item_id],
-            delay=delay or 0,
-            attempts=attempt,
-            errors=msgspec.json.encode(errors),
-            suspect=int(killer),
-        )
-    if failed := [charge.item_id for charge in held if charge.delay is None]:
-        # After a TRUNCATE, ids are used again. An older failure then gets one that is free.
-        for old in tx.column(_FAILED_IDS, ids=failed):
-            tx.run(_RENUMBER, old=old, offset=max(*failed, *tx.column(_HIGHEST_ID)))
-        tx.run(_KEEP, ids=failed)
-        item_store.remove(tx, failed)
-    return held
+def keep(tx: Transaction, ids: list[int]) -> None:
+    """Copy these queued items to the table of failures."""
+    # After a TRUNCATE, ids are used again. An older failure then gets one that is free.
+    for old in tx.column(_FAILED_IDS, ids=ids):
+        tx.run(_RENUMBER, old=old, offset=max(*ids, *tx.column(_HIGHEST_ID)))
+    tx.run(_KEEP, ids=ids)
 
 
 def retry(tx: Transaction, queue: str, ids: list[int]) -> int:
@@ -165,7 +119,7 @@ def portions(tx: Transaction, queue: str, ids: list[int]) -> list[list[int]]:
     for item_id, size in tx.rows(_SIZES, queue=queue, ids=ids):
         if size > room:
             groups.append([])
-            room = item_store.CHUNK_BYTES
+            room = ADD_BYTES
         groups[-1].append(item_id)
         room -= size
     return groups

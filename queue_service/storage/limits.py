@@ -1,33 +1,23 @@
-"""Limits that hold across all hosts. Claims under one queue up behind the queue's row lock."""
-
-from typing import NamedTuple
+"""Limits that hold across all hosts. A claim under one first locks its queue's row."""
 
 from sqlalchemy import bindparam, delete, func, insert, literal_column, select, update
 
+from queue_service.backends.records import ClaimRequest, ClaimResult
 from queue_service.storage.sql import number, using_index, values_of
 from queue_service.storage.tables import items, queues, starts
 from queue_service.storage.transaction import Transaction
-
-
-class Rate(NamedTuple):
-    """At most `limit` starts in any span of `period` microseconds."""
-
-    limit: int
-    period: int
-
-
-class Allowance(NamedTuple):
-    room: int
-    #: If there is none, microseconds until there will be.
-    wait: int = 0
-
+from queue_service.times import SECOND, micros
 
 _q, _s = queues.c, starts.c
 _NAMED = _q.name == bindparam("queue")
 _OF_QUEUE = _s.queue == bindparam("queue")
 
 _STATE = select(_q.longest_lease, _q.started).where(_NAMED)
-_NOTE_LEASE = update(queues).where(_NAMED).values(longest_lease=number("length"))
+_NOTE_LEASE = (
+    update(queues)
+    .where(_NAMED, _q.longest_lease < number("length"), _q.longest_lease >= number("least"))
+    .values(longest_lease=number("length"))
+)
 _LEASED = using_index(
     select(func.count()).where(
         items.c.queue == bindparam("queue"),
@@ -52,26 +42,34 @@ _COUNT = update(queues).where(_NAMED).values(started=_q.started + number("more")
 _CLOCK_SLACK = 10_000_000
 
 
-def free_slots(tx: Transaction, queue: str, concurrency: int, lease: int, now: int) -> int:
-    longest = tx.rows(_STATE, queue=queue)[0][0]
-    if lease > longest:
-        tx.run(_NOTE_LEASE, queue=queue, length=lease)
-    horizon = now + max(lease, longest) + _CLOCK_SLACK
-    leased: int = tx.column(_LEASED, queue=queue, now=now, horizon=horizon)[0]
-    return max(0, concurrency - leased)
+def allowance(tx: Transaction, request: ClaimRequest, now: int) -> tuple[int, float | None]:
+    """How many items may be claimed and, if the rate allows none, the seconds until it does."""
+    queue, limit, (concurrency, rate) = request.queue, request.limit, request.limits
+    if concurrency is None and rate is None:
+        return limit, None
+    longest_lease, started = tx.rows(_STATE, queue=queue)[0]
+    if concurrency is not None:
+        horizon = now + longest_lease + _CLOCK_SLACK
+        [leased] = tx.column(_LEASED, queue=queue, now=now, horizon=horizon)
+        limit = min(limit, concurrency - leased)
+    if limit > 0 and rate:
+        moment, earlier = tx.first(_OLDEST, queue=queue, cutoff=now - rate.period) or (0, started)
+        limit = min(limit, rate.limit - (started - earlier))
+        return max(0, limit), (moment + rate.period - now) / SECOND
+    return max(0, limit), None
 
 
-def free_starts(tx: Transaction, queue: str, rate: Rate, now: int) -> Allowance:
-    oldest = tx.first(_OLDEST, queue=queue, cutoff=now - rate.period)
-    if oldest is None:
-        return Allowance(rate.limit)
-    moment, earlier = oldest
-    used = tx.rows(_STATE, queue=queue)[0][1] - earlier
-    return Allowance(max(0, rate.limit - used), moment + rate.period - now)
+def note_claim(tx: Transaction, request: ClaimRequest, result: ClaimResult) -> None:
+    queue, (concurrency, rate) = request.queue, request.limits
+    if concurrency is not None:
+        tx.run(_NOTE_LEASE, queue=queue, length=micros(result.lease_time), least=0)
+    if rate:
+        now = tx.now()
+        tx.run(_FORGET, queue=queue, cutoff=now - rate.period)
+        tx.run(_LOG, queue=queue, moment=now, earlier=tx.rows(_STATE, queue=queue)[0][1])
+        tx.run(_COUNT, queue=queue, more=len(result.items))
 
 
-def log_starts(tx: Transaction, queue: str, rate: Rate, number: int) -> None:
-    now = tx.now()
-    tx.run(_FORGET, queue=queue, cutoff=now - rate.period)
-    tx.run(_LOG, queue=queue, moment=now, earlier=tx.rows(_STATE, queue=queue)[0][1])
-    tx.run(_COUNT, queue=queue, more=number)
+def note_lease(tx: Transaction, queue: str, length: int) -> None:
+    """A lease that is extended by hand must still count, if the queue's leases are counted."""
+    tx.run(_NOTE_LEASE, queue=queue, length=length, least=1)

@@ -1,16 +1,16 @@
 """What holds for a queue as a whole: its pause, its turn, and whether it has work."""
 
+import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from sqlalchemy import bindparam, case, delete, literal_column, select, update
 
 from queue_service.storage.sql import NOW, among, number, upsert
-from queue_service.storage.tables import items, queues, starts
+from queue_service.storage.tables import items, metadata, queues, schema, starts
 from queue_service.storage.transaction import Transaction
+from queue_service.times import SECOND
 
-FOREVER = 2**62
-
+_tiebreaks = itertools.count()
 _c = queues.c
 _NAMED = _c.name == bindparam("queue")
 
@@ -32,26 +32,20 @@ _FIRST_EXPIRY = (
     .limit(literal_column("1"))
     .scalar_subquery()
 )
-_SURVEY = select(_c.name, _FIRST_EXPIRY - NOW, _c.paused_until - NOW).where(
+_POLL = select(_c.name, _FIRST_EXPIRY - NOW, _c.paused_until - NOW).where(
     among(_c.name, "names"), _FIRST_EXPIRY.is_not(None)
 )
 _FORGET_STARTS = delete(starts).where(starts.c.queue == bindparam("queue"))
 
 
-class Prospect(NamedTuple):
-    queue: str
-    #: Microseconds until it has an item to claim, or 0.
-    wait: int
-
-
-def hold(tx: Transaction, queue: str) -> None:
+def lock(tx: Transaction, queue: str) -> None:
     """Make sure that the queue has its row, and lock it until the commit."""
     tx.run(_HOLD, name=queue)
 
 
 def create(tx: Transaction, names: Iterable[str]) -> None:
     for name in sorted(names):
-        hold(tx, name)
+        lock(tx, name)
 
 
 def reset(tx: Transaction, queue: str) -> None:
@@ -73,13 +67,20 @@ def suspend(tx: Transaction, queue: str, length: int) -> None:
 def mark_served(tx: Transaction, queue: str, moment: int) -> None:
     """Not worth waiting for: whoever holds the row is serving the queue too."""
     if tx.rows(_TRY_HOLD, queue=queue):
-        tx.run(_SERVE, queue=queue, moment=moment)
+        # SQLite's clock counts milliseconds, in which several queues may be served.
+        tx.run(_SERVE, queue=queue, moment=moment + next(_tiebreaks) % 1000)
 
 
 def last_served(tx: Transaction, names: list[str]) -> dict[str, int]:
     return tx.mapping(_SERVED, names=names)
 
 
-def survey(tx: Transaction, names: list[str]) -> list[Prospect]:
-    """Those of the queues that have any items. It costs one index probe for each."""
-    return [Prospect(name, max(0, *waits)) for name, *waits in tx.rows(_SURVEY, names=names)]
+def poll(tx: Transaction, names: list[str]) -> dict[str, float]:
+    """It costs one index probe for each queue."""
+    return {name: max(0, *waits) / SECOND for name, *waits in tx.rows(_POLL, names=names)}
+
+
+def clear_all_tables(tx: Transaction) -> None:
+    for table in reversed(metadata.sorted_tables):
+        if table is not schema:
+            tx.run(delete(table))

@@ -8,9 +8,9 @@ from werkzeug.exceptions import HTTPException
 
 from queue_service.errors import DatabaseError, NotFoundError, SetupError, UsageError
 from queue_service.operations.checkup import DEFAULT_PATIENCE
-from queue_service.queues.tracebacks import describe
 from queue_service.service import QueueService
 from queue_service.times import Duration, seconds
+from queue_service.tracebacks import describe
 from queue_service.web import access, batches, machines, queues, schedules, templating
 from queue_service.web.settings import EXTENSION, Authorize, Settings
 

@@ -5,11 +5,10 @@ from contextlib import suppress
 from flask import Blueprint, Response, abort, jsonify
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 
+from queue_service.backends.records import STATES, Totals
 from queue_service.errors import DatabaseError
 from queue_service.operations import Health, Problem
 from queue_service.runner.report import Report
-from queue_service.storage.history import Counts
-from queue_service.storage.listings import STATES
 from queue_service.web.access import matches, refusal, self_guarded
 from queue_service.web.settings import service, settings
 
@@ -60,7 +59,7 @@ def _check_key(key: str) -> None:
 
 def _summary(report: Report) -> Response:
     """Counts only: whoever calls these URLs is no operator."""
-    names = ("ok", *Counts._fields, "hooks_run", "hooks_failed")
+    names = ("ok", *Totals._fields, "hooks_run", "hooks_failed")
     return jsonify({name: getattr(report, name) for name in names})
 
 
@@ -88,7 +87,7 @@ def _gauges(found: Health) -> CollectorRegistry:
     for queue in found.status.queues:
         for state in STATES:
             items.labels(queue.name, state).set(getattr(queue, state))
-        for result in Counts._fields:
+        for result in Totals._fields:
             rate.labels(queue.name, result).set(getattr(queue, f"{result}_per_minute"))
         wait.labels(queue.name).set(queue.oldest_wait.total_seconds() if queue.oldest_wait else 0)
         paused.labels(queue.name).set(queue.paused)

@@ -4,9 +4,9 @@ from flask import Blueprint, render_template, request, url_for
 from werkzeug import Response
 
 from queue_service import operations
+from queue_service.backends.records import STATES
 from queue_service.errors import UsageError
 from queue_service.operations.wording import counted
-from queue_service.storage.listings import STATES
 from queue_service.web.chart import requested_chart
 from queue_service.web.cookies import redirect_with_notice
 from queue_service.web.settings import service, settings

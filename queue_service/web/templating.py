@@ -7,12 +7,11 @@ from typing import Any
 
 from flask import Flask, g, request, url_for
 
+from queue_service.backends.records import STATES
 from queue_service.operations.contents import PAGE
 from queue_service.operations.wording import MOMENTS, counted, indented
-from queue_service.queues.tracebacks import headline
-from queue_service.storage.listings import STATES
-from queue_service.storage.transaction import Transaction
 from queue_service.times import from_stamp, spoken
+from queue_service.tracebacks import headline
 from queue_service.web.access import csrf_token
 from queue_service.web.cookies import take_notice
 from queue_service.web.settings import service
@@ -65,7 +64,7 @@ def _number(value: float) -> str:
 
 def _relative(moment: datetime) -> str:
     if "now" not in g:
-        g.now = from_stamp(service().database.read(Transaction.now))
+        g.now = from_stamp(service().backend.now())
     distance = abs(g.now - moment)
     if distance.total_seconds() < 1:
         return "just now"

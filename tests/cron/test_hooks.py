@@ -7,7 +7,8 @@ import pytest
 from apscheduler.schedulers.background import BackgroundScheduler
 from sqlalchemy import text
 
-from queue_service import QueueService, UsageError
+from queue_service import Queue, QueueService, UsageError
+from queue_service.queues.payloads import Codec
 from queue_service.times import to_stamp
 from tests.support.waiting import wait_until
 
@@ -219,10 +220,11 @@ def test_a_new_tick_never_displaces_one_whose_holder_may_still_be_running(servic
     service.cron(name="hook")(lambda: None)
     [hook] = service.crontab.named(())
     service.crontab.force([hook])
-    held = hook.queue.claim_item(10)
+    ticks = Queue(hook.queue.name, service.registry, Codec())
+    held = ticks.claim_item(10)
     advance(11)
     service.crontab.force([hook])
-    assert hook.queue.extend_lease(held, 10)
+    assert ticks.extend_lease(held, 10)
 
 
 def test_a_missed_tick_runs_though_each_process_has_a_zone_object_of_its_own(url):

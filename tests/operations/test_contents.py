@@ -1,7 +1,6 @@
 import pytest
 
 from queue_service import NotFoundError, QueueService, UsageError, operations
-from queue_service.storage import listings
 from tests.support.operating import failed_item, one_in_each_state
 
 
@@ -54,9 +53,9 @@ def test_the_items_behind_hooks_and_batches_are_out_of_reach(service):
     service.cron(name="hook")(lambda: None)
     service.crontab.force(service.crontab.named(()))
     service.batch("B").add_operation(service.operation(name="op")(lambda context: None)).start()
-    hidden = service.database.read(lambda tx: listings.locate(tx, list(range(10))))
+    hidden = service.backend.get_items(list(range(10)))
     assert len(hidden) == 2
-    for item_id, name, _ in hidden:
+    for item_id, name, *_ in hidden:
         for function in (operations.show, operations.retry, operations.delete):
             with pytest.raises(NotFoundError):
                 function(service, item_id)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sqlalchemy import text
 from sqlalchemy.exc import StatementError
 
-from queue_service.queues.tracebacks import LONGEST_ERROR, describe, headline, storable
+from queue_service.tracebacks import LONGEST_ERROR, describe, headline, storable
 
 SECRET = "hunter" + "2"
 

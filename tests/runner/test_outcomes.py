@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sqlalchemy import text
 
 from queue_service import Fail, Requeue, SuspendQueue
-from queue_service.runner.policy import Policy
+from queue_service.queues.workers import WorkerOptions
 from tests.support.waiting import wait_until
 
 
@@ -256,7 +256,7 @@ def test_a_broken_backoff_function_does_not_wedge_the_queue(service):
 @given(st.integers(1, 10**9), st.floats(0, 3600))
 def test_the_backoff_doubles_up_to_an_hour(attempt, first):
     ideal = min(first * 2 ** min(attempt - 1, 64), 3600)
-    assert 0.84 * ideal <= Policy(backoff=first).delay_after(attempt) <= ideal
+    assert 0.84 * ideal <= WorkerOptions(backoff=first).delay_after(attempt) <= ideal
 
 
 @pytest.mark.only("sqlite")

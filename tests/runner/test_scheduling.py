@@ -6,8 +6,8 @@ import time
 import pytest
 
 from queue_service import QueueService
-from queue_service.runner.loop import Runner
-from queue_service.runner.shift import Shift
+from queue_service.runner.options import RunOptions
+from queue_service.runs import Plan
 from tests.support.waiting import wait_until
 
 
@@ -163,5 +163,5 @@ def test_in_a_daemon_a_budget_is_the_length_of_a_turn(service):
 
     service.worker("a", budget=30)(work).queue.create_items(["a"] * 5)
     service.worker("b")(work).queue.create_items(["b"] * 2)
-    Runner(service.registry.named(("a", "b")), Shift(items_limit=7, forever=True)).run()
+    service.runs.run(Plan("run", ("a", "b")), RunOptions(items_limit=7, forever=True))
     assert "".join(seen) == "aaaaabb"

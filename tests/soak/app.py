@@ -14,9 +14,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from queue_service import QueueService
-from queue_service.storage import leases
-from queue_service.storage.sql import among, delete_by_id
-from queue_service.storage.tables import items
+from queue_service.storage import finish
 from tests.soak.ledger import LEASE_TIME, PLAIN_ITEM_TIME, backends
 
 DATA = Path(os.environ["SOAK_DATA"])
@@ -25,7 +23,7 @@ journal = os.open(os.environ["SOAK_JOURNAL"], os.O_WRONLY | os.O_APPEND | os.O_C
 options = {"lease_time": LEASE_TIME, "timeout": 15, "max_attempts": 1000, "backoff": lambda _: 0.1}
 
 if os.environ.get("SOAK_WITHOUT_TOKEN_CHECK"):
-    leases._DELETE = delete_by_id(items).where(among(items.c.id, "ids"))
+    finish._DELETE_HELD = finish._DELETE
 
 
 def write(connection, kind, n, lease=0):

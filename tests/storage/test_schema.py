@@ -11,7 +11,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import MetaData, inspect, text
 
 from queue_service import QueueService, SetupError, include_name
-from queue_service.storage import leases, schema, tables
+from queue_service.storage import claim, schema, tables
 from tests.support.site import BIN
 
 ROOT = Path(__file__).parents[2]
@@ -60,7 +60,7 @@ def test_a_claim_reads_its_index_in_order(service, queue, engine, backend, analy
 
     def plans(tx):
         explain = "EXPLAIN QUERY PLAN " if backend == "sqlite" else "EXPLAIN "
-        for statement in (leases._HEAD, leases._DUE):
+        for statement in (claim._HEAD, claim._DUE):
             sql, parameters = tx.render(statement, {"name": "q", "limit": 1000, "now": 5})
             yield str(tx.send(explain + sql, parameters).rows)
 

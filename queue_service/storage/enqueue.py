@@ -1,42 +1,15 @@
-"""Adding items, merging them by key, and removing them."""
+"""Adding items."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-from sqlalchemy import bindparam, insert, select
+from sqlalchemy import insert
 
+from queue_service.backends.records import Added, NewItems, Placement
 from queue_service.storage import keys as key_store
-from queue_service.storage.sql import NOW, among, delete_by_id, number, values_of
+from queue_service.storage.sql import NOW, values_of
 from queue_service.storage.tables import items
 from queue_service.storage.transaction import Transaction
-
-#: The most that one statement carries. MySQL takes 16 MB, and bytes may travel there doubled.
-CHUNK_ITEMS, CHUNK_BYTES = 5000, 2**20
-LARGEST_PAYLOAD = 6 * 2**20
-
-_c = items.c
-
-
-class Placement(NamedTuple):
-    """Where new items go in their queue. `delay` and `at` are in microseconds."""
-
-    priority: int = 0
-    delay: int = 0
-    at: int = 0
-
-
-class Chunk(NamedTuple):
-    """Payloads for one statement and, if they have keys, one distinct key for each."""
-
-    payloads: list[bytes]
-    keys: list[str] | None = None
-
-
-class Added(NamedTuple):
-    number: int
-    #: The item's id, if one was offered and added.
-    item_id: int | None
-
 
 _ADD_READY = (
     insert(items)
@@ -44,11 +17,7 @@ _ADD_READY = (
     .values(expire=0, position=NOW, created=NOW, due=NOW)
     .inline()
 )
-_ADD_READY_RETURNING = _ADD_READY.returning(_c.id)
-
-_IDS = select(_c.id).where(_c.queue == bindparam("queue")).limit(number("limit"))
-_IDLE_IDS = _IDS.where(_c.token.is_(None)).with_for_update()
-_REMOVE = delete_by_id(items).where(among(_c.id, "ids"))
+_ADD_READY_RETURNING = _ADD_READY.returning(items.c.id)
 
 
 def add_ready(tx: Transaction, queue: str, payload: bytes, priority: int = 0) -> int:
@@ -62,7 +31,7 @@ def add_ready(tx: Transaction, queue: str, payload: bytes, priority: int = 0) ->
     return item_id
 
 
-def add(tx: Transaction, queue: str, chunks: Iterable[Chunk], placement: Placement) -> Added:
+def add(tx: Transaction, queue: str, new: Iterable[NewItems], placement: Placement) -> Added:
     now = tx.now()
     due = max(now + placement.delay, placement.at)
     shared: dict[str, Any] = {
@@ -74,7 +43,7 @@ def add(tx: Transaction, queue: str, chunks: Iterable[Chunk], placement: Placeme
         "due": due,
     }
     total, last_id = 0, None
-    for payloads, keys in chunks:
+    for payloads, keys in new:
         shared["slack"] = _slack(tx, max(payloads, key=len))
         if keys is None:
             result = tx.load(items, shared, {"data": payloads})
@@ -84,17 +53,6 @@ def add(tx: Transaction, queue: str, chunks: Iterable[Chunk], placement: Placeme
     if total:
         tx.database.dialect.announce(tx, queue)
     return Added(total, last_id if total == 1 else None)
-
-
-def remove(tx: Transaction, ids: Sequence[int]) -> int:
-    """Delete items whoever holds them."""
-    return tx.change(_REMOVE, ids=list(ids)) if ids else 0
-
-
-def remove_some(tx: Transaction, queue: str, limit: int, *, spare_held: bool = False) -> int:
-    ids = tx.column(_IDLE_IDS if spare_held else _IDS, queue=queue, limit=limit)
-    remove(tx, ids)
-    return len(ids)
 
 
 def _slack(tx: Transaction, payload: bytes) -> bytes | None:

@@ -21,7 +21,7 @@ _GAP = "\n[...]\n"
 _CAUSE = "\n\nThe exception above caused this one:\n\n"
 _CONTEXT = "\n\nThis exception was raised while the one above was handled:\n\n"
 _MEMBER = "\n\nThe group holds this exception:\n\n"
-_OUR_CODE = str(Path(__file__).parent.parent)
+_OUR_CODE = str(Path(__file__).parent)
 _PARAMETERS = re.compile(r"^\[parameters: .*", re.MULTILINE)
 #: Where servers quote the values of a statement in their own messages.
 _QUOTED_VALUES = re.compile(

@@ -5,16 +5,15 @@ and one signal to its process group ends them all.
 """
 
 import atexit
+import ctypes
 import fcntl
 import os
-import pickle
 import signal
-import struct
 import sys
-import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
 from queue_service.runner.calls import flush_output
@@ -23,18 +22,18 @@ from queue_service.runner.signals import handling, stop_signals
 
 Send = Callable[[Any], None]
 
-_LENGTH = struct.Struct("I")
 _PR_SET_CHILD_SUBREAPER = 36
 #: Pipe ends that no fork may keep, because their closing tells the other end that we are gone.
-_private_ends: set[int] = set()
+_private_ends: list[Connection] = []
 
 
 class Process:
     def __init__(self, main: Callable[[Send], None], on_signal: Callable[[], None]) -> None:
         repair_streams()
-        self._reader, writer = os.pipe()
-        lifeline, self._lifeline = os.pipe()
-        _private_ends.update((self._reader, self._lifeline))
+        self._reader, writer = Pipe(duplex=False)
+        # Nothing is sent on this second pipe. The child is killed when our end of it closes.
+        parent_watch, self._alive = Pipe(duplex=False)
+        _private_ends.extend((self._reader, self._alive))
         flush_output()
         parent = os.getpid()
         # Until the child has its own handlers, a signal would kill it.
@@ -43,31 +42,21 @@ class Process:
         if not self.pid:
             with handling(stop_signals(), lambda *_: on_signal()):
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                _live(main, writer, lifeline, parent)
+                _run_child(main, writer, parent_watch, parent)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.close(writer)
-        os.close(lifeline)
-        os.set_blocking(self._reader, False)
-        self._unread = b""
-        self.silent = False
+        writer.close()
+        parent_watch.close()
+        self.has_hung_up = False
 
     def fileno(self) -> int:
-        return self._reader
+        return self._reader.fileno()
 
-    def messages(self) -> list[Any]:
-        with suppress(BlockingIOError):
-            while not self.silent:
-                self._unread += (data := os.read(self._reader, 2**16))
-                self.silent = not data
-        found, start = [], 0
-        while len(self._unread) >= (body := start + _LENGTH.size):
-            end = body + _LENGTH.unpack_from(self._unread, start)[0]
-            if end > len(self._unread):
-                break
-            found.append(pickle.loads(self._unread[body:end]))
-            start = end
-        self._unread = self._unread[start:]
-        return found
+    def messages(self) -> Iterator[Any]:
+        try:
+            while not self.has_hung_up and self._reader.poll():
+                yield self._reader.recv()
+        except (EOFError, OSError):
+            self.has_hung_up = True
 
     def memory(self) -> int:
         import psutil
@@ -90,9 +79,9 @@ class Process:
                 descendant.kill()
 
     def close(self) -> None:
-        for end in (self._reader, self._lifeline):
-            _private_ends.discard(end)
-            os.close(end)
+        for end in (self._reader, self._alive):
+            _private_ends.remove(end)
+            end.close()
 
 
 def signal_group(leader: int, number: int) -> None:
@@ -103,8 +92,6 @@ def signal_group(leader: int, number: int) -> None:
 def adopt_orphans() -> None:
     """Become the parent of descendants whose own parent ends, as a container's init may not."""
     if sys.platform == "linux":
-        import ctypes
-
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -120,23 +107,21 @@ def reap() -> dict[int, str]:
     return endings
 
 
-def _live(main: Callable[[Send], None], writer: int, lifeline: int, parent: int) -> NoReturn:
-    code, sending = 1, threading.Lock()
-
-    def send(message: Any) -> None:
-        data = pickle.dumps(message)
-        with sending:
-            os.write(writer, _LENGTH.pack(len(data)) + data)
-
+def _run_child(
+    main: Callable[[Send], None], writer: Connection, parent_watch: Connection, parent: int
+) -> NoReturn:
+    code = 1
     try:
         os.setsid()
-        _private_ends.update((writer, lifeline))
-        _die_when_closed(lifeline)
+        _private_ends.extend((writer, parent_watch))
+        _die_when_closed(parent_watch.fileno())
         if os.getppid() == parent:
-            main(send)
-            atexit._run_exitfuncs()  # the app's error reporter may have something to flush
+            main(writer.send)
+            # The app's error reporter may have something to flush. The only public way to run
+            # these handlers is a normal exit, which would wait for every thread left running.
+            atexit._run_exitfuncs()
             flush_output()
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, 0)
+            fcntl.fcntl(parent_watch, fcntl.F_SETFL, 0)
             code = 0
     except BaseException:
         traceback.print_exc()
@@ -144,14 +129,14 @@ def _live(main: Callable[[Send], None], writer: int, lifeline: int, parent: int)
         os._exit(code)
 
 
-def _die_when_closed(lifeline: int) -> None:
+def _die_when_closed(pipe: int) -> None:
     """The kernel sends the signal, so on Linux it works even if C code holds the GIL."""
     if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
     else:
         signal.signal(signal.SIGIO, lambda *_: os._exit(1))
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _name(number: int) -> str:
@@ -161,7 +146,7 @@ def _name(number: int) -> str:
 def _close_private_ends() -> None:
     while _private_ends:
         with suppress(OSError):
-            os.close(_private_ends.pop())
+            _private_ends.pop().close()
 
 
 os.register_at_fork(after_in_child=_close_private_ends)

@@ -1,0 +1,240 @@
+"""All that a queue, a runner and the admin code know about where items are kept."""
+
+import asyncio
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from enum import StrEnum
+from typing import Any, Protocol, Self, TypeVar
+
+from queue_service.backends.records import (
+    Added,
+    Change,
+    ClaimedItem,
+    ClaimRequest,
+    ClaimResult,
+    NewItems,
+    Placement,
+    QueueCounts,
+    State,
+    StoredItem,
+    Totals,
+)
+from queue_service.errors import DatabaseError, SetupError
+from queue_service.times import micros
+
+T = TypeVar("T")
+
+
+class Feature(StrEnum):
+    """What a backend may lack, under the name by which users ask for it."""
+
+    CONNECTION = "connection"
+    SESSION = "session"
+    KEY = "key"
+    CONCURRENCY = "concurrency"
+    RATE_LIMIT = "rate_limit"
+
+
+class Pieces(Protocol):
+    """New items, in pieces of a bounded size. They can be read more than once."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[NewItems]: ...
+
+
+class WorkerTransaction(Protocol):
+    """A transaction for the user's code. It begins at first use, and rolls back on leaving."""
+
+    #: The error with which the database refused to begin it, which is no fault of the item.
+    refusal: Any
+    #: The seconds that it waited for a lock before it could begin.
+    waited: float
+
+    @property
+    def session(self) -> Any: ...
+
+    @property
+    def connection(self) -> Any: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *details: Any) -> None: ...
+
+    def cut(self) -> None:
+        """From any thread, stop its query and free its locks. It can then never commit."""
+
+
+class Backend(Protocol):
+    """One place that keeps the items of any number of queues. Its `str` names it in messages.
+
+    Any thread may call it. When it cannot be reached, it raises `DatabaseUnavailable`. The methods
+    that are not abstract are right for a backend that lacks what they are about.
+    """
+
+    features: frozenset[Feature] = frozenset()
+
+    @property
+    def key(self) -> Hashable:
+        """It is equal for two backends only if they are sure to keep their items in one place."""
+        return str(self)
+
+    def require(self, feature: Feature, queue: str) -> None:
+        if feature not in self.features:
+            raise SetupError(
+                f"The queue {queue!r} is kept in {self}, which does not support {feature}. Do"
+                " without it, or keep the queue in a SQL database."
+            )
+
+    def now(self) -> int:
+        return micros(time.time())
+
+    def migrate(self) -> None:
+        """Create or upgrade whatever the backend keeps items in."""
+        return
+
+    def refuse_new_relative_file(self) -> None:
+        """Raise if the first use would create a file that depends on the working directory."""
+        return
+
+    def close(self) -> None:
+        """Close idle connections. The backend can still be used afterwards."""
+        return
+
+    async def call_from_async(self, call: Callable[..., T], connection: Any) -> T:
+        """Make a blocking call, which takes `connection`, without blocking the event loop."""
+        return await asyncio.to_thread(call, connection=connection)
+
+    # Adding
+
+    @abstractmethod
+    def add(self, queue: str, new: Pieces, placement: Placement, connection: Any) -> Added:
+        """Add items, in the transaction of `connection` if given."""
+
+    def add_one(
+        self, queue: str, payload: bytes, key: str | None, placement: Placement, connection: Any
+    ) -> int | None:
+        """Return its id, or None if it was merged with an item that has the same key."""
+        new = NewItems([payload], None if key is None else [key])
+        return self.add(queue, [new], placement, connection).item_id
+
+    # Claiming and finishing
+
+    @abstractmethod
+    def claim(self, request: ClaimRequest) -> ClaimResult:
+        """Lease the next ready items, highest priority first and then oldest first."""
+
+    @abstractmethod
+    def record(self, changes: Sequence[Change]) -> list[int]:
+        """Make the changes, and return for each how many of its items were still its holder's."""
+
+    def record_and_claim(
+        self, changes: Sequence[Change], requests: Sequence[ClaimRequest]
+    ) -> tuple[list[int], list[ClaimResult]]:
+        """Do both for a runner, in one commit if the backend has transactions."""
+        matched = self.record(changes)
+        results: list[ClaimResult] = []
+        for request in requests:
+            try:
+                results.append(self.claim(request))
+            except DatabaseError:
+                if not (changes or results):
+                    raise
+                results.append(ClaimResult(more=True))  # The runner must hear what succeeded.
+        return matched, results
+
+    def held_items(
+        self, queue: str, token: int, running: list[int], lease_time: float
+    ) -> list[ClaimedItem]:
+        """Find what another process holds under `token`, including the `running` ids."""
+        return []
+
+    # A worker's own transaction
+
+    def expect_sessions(self) -> None:
+        """The app has code that will write to its own tables in our transactions."""
+        return
+
+    def begin(self, timeout: float, label: int) -> WorkerTransaction:
+        """Only for a backend with the feature `SESSION`. `label` is unique to the attempt."""
+        raise SetupError(f"{self} has no transactions.")
+
+    def commit(self, transaction: Any, change: Change) -> bool:
+        """Commit it together with `change`, or raise `LeaseLost`.
+
+        If it has written nothing, return False and leave `change` to the caller.
+        """
+        raise SetupError(f"{self} has no transactions.")
+
+    def terminate(self, label: int) -> None:
+        """Stop the query of a transaction whose process has died."""
+        return
+
+    # Waiting for items
+
+    @property
+    def poll_interval(self) -> float:
+        """The longest that an idle daemon goes without polling, in seconds."""
+        return 0.5
+
+    def open_queues(self, names: list[str]) -> dict[str, int]:
+        """Get ready to poll these queues, and return when each last had a turn, if known."""
+        return {}
+
+    def poll(self, names: list[str]) -> dict[str, float]:
+        """For those queues that may have items, the seconds until one can be claimed."""
+        return dict.fromkeys(names, 0)
+
+    def listen(self, notify: Callable[[list[str]], None], stopped: threading.Event) -> None:
+        """Until `stopped`, call `notify` when there may be new items, with any queues known."""
+        return
+
+    # Looking and repairing
+
+    @abstractmethod
+    def counts(self, queue: str | None = None, since: int | None = None) -> dict[str, QueueCounts]:
+        """Exact counts for one queue or for all, with the outcomes recorded `since` that moment."""
+
+    def number_of_items(self, queue: str) -> int:
+        return self.counts(queue).get(queue, QueueCounts()).queued
+
+    def totals_by_minute(self, since: int, queue: str | None) -> dict[int, Totals]:
+        return {}
+
+    @abstractmethod
+    def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
+        """A page of queued items in about the order in which they run, or of the newest failed."""
+
+    @abstractmethod
+    def failed_ids(self, queue: str, after: int, limit: int) -> list[int]:
+        """The ids of failed items that are greater than `after`, in ascending order."""
+
+    @abstractmethod
+    def get_items(self, ids: list[int], cut: int | None = None) -> list[StoredItem]:
+        """Those of `ids` that exist, in the same order, with `cut` bytes of payload at most."""
+
+    @abstractmethod
+    def retry_failed(self, queue: str, ids: list[int]) -> int:
+        """Queue those of `ids` that are its failed items again, and return how many that was."""
+
+    @abstractmethod
+    def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:
+        """Delete items whoever holds them, and return how many there were."""
+
+    @abstractmethod
+    def purge(self, queue: str) -> int:
+        """Delete all of the queue's items that have not failed, and return how many."""
+
+    @abstractmethod
+    def pause(self, queue: str, duration: float) -> None:
+        """Allow no claims for so many seconds from now. It may be infinite, and 0 resumes."""
+
+    def create_queue(self, queue: str) -> None:
+        """Make the queue show up in `counts` before it has items."""
+        return
+
+    def reset_queue(self, queue: str) -> None:
+        """Forget the queue's pause, and what its limits have counted."""
+        self.pause(queue, 0)

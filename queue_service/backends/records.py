@@ -1,0 +1,239 @@
+"""The values that pass to and from a backend.
+
+Every moment is an integer: microseconds since 1970 on the backend's clock.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from time import monotonic
+from typing import Any, Literal, NamedTuple, get_args
+
+import msgspec
+
+State = Literal["waiting", "delayed", "leased", "failed"]
+STATES: tuple[State, ...] = get_args(State)
+
+#: Hooks, batches and updates run as items of queues whose names start with this.
+RESERVED = "qs:"
+HOOK_QUEUES = f"{RESERVED}hook:"
+#: Totals are kept for this many minutes.
+KEPT_MINUTES = 24 * 60
+#: The moment at which a pause with no end ends.
+FOREVER = 2**62
+#: The most items and bytes that a backend is given to add in one piece.
+ADD_ITEMS, ADD_BYTES = 5000, 2**20
+#: MySQL takes statements of 16 MB, in which a payload travels at twice its size.
+LARGEST_PAYLOAD = 6 * 2**20
+#: The most payload that one claim brings into memory, unless one item alone is larger.
+CLAIM_BYTES = 8 * 2**20
+
+
+# Adding
+
+
+class Placement(NamedTuple):
+    """Where new items go in their queue. `delay` is in microseconds, and `at` is a moment."""
+
+    priority: int = 0
+    delay: int = 0
+    at: int = 0
+
+
+class NewItems(NamedTuple):
+    """Payloads to add and, if they have keys, one distinct key for each."""
+
+    payloads: list[bytes]
+    keys: list[str] | None = None
+
+
+class Added(NamedTuple):
+    number: int
+    #: The item's id, if exactly one was added.
+    item_id: int | None
+
+
+# Claiming
+
+
+class Rate(NamedTuple):
+    """At most `limit` starts in any span of `period` microseconds."""
+
+    limit: int
+    period: int
+
+
+class Limits(NamedTuple):
+    """What a worker allows across all hosts."""
+
+    concurrency: int | None = None
+    rate: Rate | None = None
+
+
+class Suspicion(IntEnum):
+    """Whether an item may kill the process that runs it. Any but NONE makes it a suspect."""
+
+    NONE = 0
+    LAPSED = 1  # Its last holder vanished, because of this item or another.
+    KILLER = 2  # It has killed a process, and is due another attempt.
+    DIED_ALONE = 3  # Its last holder vanished while running nothing else, so it was the cause.
+
+
+class Suspects(Enum):
+    """What a claim does with a suspect at the head of the queue. It stops before any other."""
+
+    LEAVE = auto()
+    ISOLATE = auto()  # Take only it, and store that it runs alone in its process.
+    TAKE = auto()  # Take only it, although it will run beside other items.
+
+
+class ClaimRequest(msgspec.Struct):
+    queue: str
+    limit: int
+    #: Gives the lease's length in seconds, from the payload of the first item.
+    lease_time: Callable[[bytes], float]
+    limits: Limits = Limits()
+    #: A claim by hand counts as an attempt at once, and takes suspects like any other item.
+    by_hand: bool = False
+    suspects: Suspects = Suspects.LEAVE
+    #: The ids of items that must not be claimed, because they are still running in this process.
+    running: frozenset[int] = frozenset()
+    #: If set, the only item that may be claimed.
+    item_id: int | None = None
+    #: Whether to store that the queue has had a turn, so that the next run starts with another.
+    starts_turn: bool = False
+    #: The `bookmark` of this runner's last claim on the queue.
+    bookmark: Any = None
+
+
+class ClaimedItem(msgspec.Struct, gc=False):
+    id: int
+    payload: bytes
+    #: How many attempts it has used before this one.
+    attempts: int
+    suspicion: int
+    created: int
+    key: str | None
+    size: int
+    #: The `Item` that a subclass of `Queue` returned. It takes the place of the payload.
+    original: Any = None
+
+
+def new_token() -> int:
+    """A random number of 63 bits, which proves that a lease is its holder's."""
+    return int.from_bytes(os.urandom(8)) >> 2 | 1 << 62
+
+
+class ClaimResult(msgspec.Struct):
+    items: list[ClaimedItem] = []
+    token: int = 0
+    #: The lease's length in seconds, its end, and a time on the monotonic clock before it began.
+    lease_time: float = 0
+    expire: int = 0
+    asked_at: float = msgspec.field(default_factory=monotonic)
+    #: Whether asking again at once may bring more items.
+    more: bool = False
+    #: The seconds until it is worth asking again, if that is known, and until a pause ends.
+    wait: float | None = None
+    paused_for: float | None = None
+    #: Whether the claim came to a suspect, and whether that is the one item in `items`.
+    met_suspect: bool = False
+    isolated: bool = False
+    #: Whatever the backend wants to be reminded of in the next request.
+    bookmark: Any = None
+
+
+# Recording outcomes
+
+
+class Action(Enum):
+    DONE = auto()
+    COMMITTED = auto()  # It is done, and its worker's own transaction has removed it already.
+    RETRY = auto()  # Store the error, and make it ready after the delay.
+    FAIL = auto()  # Store the error, and keep it as failed.
+    REQUEUE = auto()  # Send it to the back of its queue.
+    RELEASE = auto()  # Give it back. It keeps its place.
+    SUSPEND = auto()  # Give it back, and pause its queue for the delay, if there is one.
+    LAPSE = auto()  # End its lease, and make it a suspect.
+    RENEW = auto()  # It is still running. Make its lease end after the delay.
+    LOST = auto()  # Do nothing, because it is someone else's now.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Outcome:
+    action: Action
+    #: In seconds.
+    delay: float | None = None
+    #: The error of a failed attempt, and that attempt's number.
+    error: str = ""
+    attempt: int = 0
+    #: Whether the attempt killed or blocked its process, so that the next must run alone too.
+    isolate: bool = False
+    #: The queue that a requeued item goes to, if that is another.
+    move_to: str | None = None
+
+
+DONE = Outcome(Action.DONE)
+COMMITTED = Outcome(Action.COMMITTED)
+RELEASED = Outcome(Action.RELEASE)
+LAPSED = Outcome(Action.LAPSE)
+LOST = Outcome(Action.LOST)
+
+
+class Change(NamedTuple):
+    """An outcome for those of these items that are still leased under `token`."""
+
+    queue: str
+    token: int
+    ids: list[int]
+    outcome: Outcome
+    #: The seconds for which a runner has been at work on them, or None for a change by hand.
+    duration: float | None = None
+
+
+# Looking
+
+
+class StoredError(msgspec.Struct, frozen=True):
+    attempt: int
+    moment: int
+    text: str
+
+
+class StoredItem(NamedTuple):
+    id: int
+    queue: str
+    state: State
+    priority: int
+    attempts: int
+    key: str | None
+    created: int
+    #: When it fell due, will be due, loses its lease or failed, according to its state.
+    moment: int
+    #: The whole payload's size. `payload` is shorter if it was cut.
+    size: int
+    payload: bytes
+    errors: list[StoredError]
+
+
+class Totals(NamedTuple):
+    """How many outcomes of each kind runners have recorded in some span of time."""
+
+    processed: int = 0
+    retried: int = 0
+    failed: int = 0
+
+
+class QueueCounts(msgspec.Struct):
+    waiting: int = 0
+    delayed: int = 0
+    leased: int = 0
+    failed: int = 0
+    oldest_due: int | None = None
+    paused_until: int = 0
+    recent: Totals = Totals()
+
+    @property
+    def queued(self) -> int:
+        return self.waiting + self.delayed + self.leased

@@ -1,0 +1,331 @@
+"""Decides which queues get the free slots, and how many items each of them claims.
+
+It is pure: it has no threads, touches no backend, and reads the time from the clock it is given.
+The loop tells it what happens, and asks it for a plan.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import islice
+from math import ceil, inf
+from typing import NamedTuple
+
+from queue_service.backends.records import (
+    CLAIM_BYTES,
+    Action,
+    ClaimedItem,
+    ClaimResult,
+    Outcome,
+    Suspects,
+)
+from queue_service.runner.options import HOOK_SLOTS, RunOptions
+
+#: The seconds that each queue gets in a run that has no time limit.
+DEFAULT_BUDGET = 15.0
+#: A slot works for this many seconds, and then starts nothing until its outcomes are recorded.
+CLAIM_TIME = 0.02
+LARGEST_CLAIM = 1000
+#: A run waits for a resting queue only if that takes less than this, and less than its budget.
+#: It is also how long `SuspendQueue()` rests a queue in a daemon, whose run has no end.
+_LONGEST_REST = 30.0
+#: This rest keeps an item that only ever asks to be run again from using a whole core.
+_SHORTEST_REST = 0.05
+#: A suspect waits this many seconds for the process to fall idle. Then it runs beside the others,
+#: and if it kills them all, it is the first item of the next process.
+_ISOLATION_WAIT = 2.0
+
+
+class Pool(Enum):
+    """The kind of slot that runs a queue's items."""
+
+    HOOKS = auto()
+    THREADS = auto()
+    TASKS = auto()
+
+
+class QueueSpec(NamedTuple):
+    name: str
+    pool: Pool = Pool.THREADS
+    budget: float | None = None
+    largest_claim: int = LARGEST_CLAIM
+    #: Whether its items count towards `items_limit`.
+    counted: bool = True
+    #: Queues whose workers are the same code have the same value, and share a measured speed.
+    code: Hashable = None
+
+
+class Grant(NamedTuple):
+    """Permission for a queue to claim up to `limit` items for so many slots."""
+
+    queue: str
+    slots: int
+    limit: int
+    suspects: Suspects
+    starts_turn: bool
+
+
+@dataclass(eq=False)
+class _QueueState:
+    spec: QueueSpec
+    budget: float
+    #: The seconds of its budget that are used, apart from the time since `busy_since`.
+    spent: float
+    #: How many items of its recent size fit in one claim.
+    fitting: int = LARGEST_CLAIM
+    busy_slots: int = 0
+    busy_since: float = 0
+    resting_until: float = 0
+    may_have_items: bool = False
+    #: Whether its last claim took all that was ready, and whether this run has suspended it.
+    drained: bool = False
+    suspended: bool = False
+
+
+class _Turn(NamedTuple):
+    queue: _QueueState
+    until: float
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        specs: Sequence[QueueSpec],
+        options: RunOptions,
+        clock: Callable[[], float],
+        *,
+        spent: Mapping[str, float],
+        hooks_first: bool,
+    ) -> None:
+        """`spent` is the budget that each queue has used in earlier processes of this run."""
+        self._options, self._clock = options, clock
+        self._slots = {Pool.HOOKS: HOOK_SLOTS, Pool.THREADS: options.threads}
+        self._slots[Pool.TASKS] = options.tasks
+        self._queues = {
+            spec.name: _QueueState(spec, self._budget_of(spec), spent.get(spec.name, 0))
+            for spec in specs
+        }
+        #: For each pool its queues, with the one that was served longest ago first.
+        self._lines = {
+            pool: dict.fromkeys(q for q in self._queues.values() if q.spec.pool is pool)
+            for pool in Pool
+        }
+        self._busy: Counter[Pool] = Counter()
+        self._items_per_claim: dict[Hashable, int] = {}
+        self._items_left = inf if options.items_limit is None else options.items_limit
+        self._last_served: _QueueState | None = None
+        #: In a daemon, a queue with a budget keeps its slots for that long.
+        self._turn: _Turn | None = None
+        #: The queue that has a suspect at its head, and until when that waits to run alone.
+        self._suspect: _Turn | None = None
+        self._is_isolating = False
+        # Hooks go first, one by one, but only for half of the time. Then everything runs at once.
+        now = clock()
+        head_start = DEFAULT_BUDGET if options.deadline == inf else (options.deadline - now) / 2
+        self._hooks_first_until = now + head_start * hooks_first
+        self.queues_open = False
+
+    # What the loop asks
+
+    def plan(self, most_slots: int) -> list[Grant]:
+        """Share out the free slots, up to `most_slots`."""
+        now, grants, items_left = self._clock(), [], self._items_left
+        if self._is_isolating:
+            return []
+        for pool, size in self._open_pools(now).items():
+            free = max(0, min(size - self._busy[pool], most_slots))
+            most_slots -= free
+            queues = list(islice(self._contenders(pool, now), free))
+            for place, queue in enumerate(queues):
+                slots = 1 if pool is Pool.HOOKS else ceil(free / (len(queues) - place))
+                limit = min(slots * self._claim_size(queue), max(LARGEST_CLAIM, slots))
+                if pool is not Pool.HOOKS:
+                    limit = int(min(limit, items_left))
+                    items_left -= limit if queue.spec.counted else 0
+                if limit:
+                    suspects, is_new = self._suspects(queue), queue is not self._last_served
+                    grants.append(Grant(queue.spec.name, slots, limit, suspects, is_new))
+                free -= slots
+        return grants
+
+    def worth_polling(self, names: Iterable[str]) -> list[str]:
+        now, queues = self._clock(), (self._queues[name] for name in names)
+        return [q.spec.name for q in queues if not q.may_have_items and self._can_start(q, now)]
+
+    def has_work(self, *, unpolled: bool) -> bool:
+        """Whether another item may start in this run, given that a poll may yet find some."""
+        now, queues = self._clock(), self._queues.values()
+        if self._options.forever:
+            return self._items_left > 0 and now < self._options.deadline
+        return any((unpolled or q.may_have_items) and self._can_start(q, now) for q in queues)
+
+    def changes_at(self) -> float:
+        """The next time at which the plan may change although nothing has happened."""
+        moments = [q.resting_until for q in self._queues.values() if q.may_have_items]
+        moments += [self._hooks_first_until, self._options.deadline]
+        moments += [self._suspect.until] if self._suspect else []
+        now = self._clock()
+        return min((moment for moment in moments if moment > now), default=inf)
+
+    def budget_end(self, name: str) -> float:
+        return self._budget_end(self._queues[name], self._clock())
+
+    def spent(self, name: str) -> float:
+        return self._queues[name].spent
+
+    # What the loop reports
+
+    def found_items(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self._queues:
+                self._queues[name].may_have_items = True
+
+    def order_by(self, last_served: Mapping[str, int]) -> None:
+        """Until a queue is served, line the queues up by when earlier runs served them."""
+        if self._last_served is None:
+            for pool in (Pool.THREADS, Pool.TASKS):
+                order = sorted(self._lines[pool], key=lambda q: last_served.get(q.spec.name, 0))
+                self._lines[pool] = dict.fromkeys(order)
+
+    def claimed(self, grant: Grant, result: ClaimResult, began: float) -> list[list[ClaimedItem]]:
+        """Take note of a claim that was sent at `began`, and split its items among the slots."""
+        queue, items, now = self._queues[grant.queue], result.items, self._clock()
+        size = max(ceil(len(items) / grant.slots), self._claim_size(queue) if result.more else 1)
+        shares = [items[start : start + size] for start in range(0, len(items), size)]
+        queue.may_have_items, queue.drained = result.more, not result.more
+        self._note_suspect(queue, result, now)
+        if items:
+            self._serve(queue, items, len(shares), began)
+            self._is_isolating = result.isolated
+        if result.wait is not None:
+            self._rest(queue, result.wait, result.asked_at)
+        elif queue.suspended and result.paused_for is not None and result.paused_for < 1:
+            # Our own rest began a little before the pause was stored, and so ended too soon.
+            self._rest(queue, result.paused_for + 0.001, result.asked_at)
+        return shares
+
+    def finished(self, name: str, outcomes: Sequence[Outcome], duration: float) -> None:
+        """A slot is free again, after it got these outcomes in so many seconds."""
+        queue, now = self._queues[name], self._clock()
+        self._is_isolating = False
+        self._busy[queue.spec.pool] -= 1
+        queue.busy_slots -= 1
+        if not queue.busy_slots:
+            queue.spent += now - queue.busy_since
+        if not outcomes:
+            return
+        # It aims a little low, so that few items are claimed only to be given back.
+        fitting = 0.8 * CLAIM_TIME * len(outcomes) / max(duration, 1e-9)
+        self._items_per_claim[queue.spec.code or name] = int(fitting)
+        last = outcomes[-1]
+        if last.action is Action.SUSPEND:
+            queue.suspended = True
+            asked = 0 if self._options.forever else last.delay or 0  # A daemon polls for its end.
+            length = _LONGEST_REST if last.delay is None else max(asked, _SHORTEST_REST)
+            self._rest(queue, length, now)
+        elif last.action is Action.RELEASE or (queue.drained and all(map(_is_again, outcomes))):
+            self._rest(queue, _SHORTEST_REST, now)
+
+    def returned(self, name: str, count: int) -> None:
+        """So many claimed items were given back without having started."""
+        queue = self._queues[name]
+        queue.may_have_items = True
+        self._items_left += count if queue.spec.counted else 0
+
+    def hold_back(self, names: Iterable[str], until: float) -> None:
+        """Leave these queues' slots to the others until then. Infinity means for this run."""
+        for queue in (self._queues[name] for name in names):
+            self._send_back(queue)
+            queue.resting_until = max(queue.resting_until, until)
+            if until == inf:
+                queue.spent = inf
+
+    # The rules
+
+    def _budget_of(self, spec: QueueSpec) -> float:
+        if self._options.forever:
+            return inf
+        return spec.budget or (DEFAULT_BUDGET if self._options.deadline == inf else inf)
+
+    def _budget_end(self, queue: _QueueState, now: float) -> float:
+        """When the queue's budget runs out, if the queue stays busy."""
+        if queue.spent == inf:
+            return -inf
+        since = queue.busy_since if queue.busy_slots else now
+        return min(self._options.deadline, since + queue.budget - queue.spent)
+
+    def _can_start(self, queue: _QueueState, now: float) -> bool:
+        allowed = self._items_left > 0 or queue.spec.pool is Pool.HOOKS
+        return allowed and now < self._budget_end(queue, now)
+
+    def _is_ready(self, queue: _QueueState, now: float) -> bool:
+        return queue.may_have_items and queue.resting_until <= now < self._budget_end(queue, now)
+
+    def _claim_size(self, queue: _QueueState) -> int:
+        measured = self._items_per_claim.get(queue.spec.code or queue.spec.name, 1)
+        return max(1, min(measured, queue.spec.largest_claim, queue.fitting))
+
+    def _open_pools(self, now: float) -> dict[Pool, int]:
+        if not self.queues_open:
+            waiting = any(self._is_ready(queue, now) for queue in self._lines[Pool.HOOKS])
+            if (waiting or self._busy.total()) and now < self._hooks_first_until:
+                return {Pool.HOOKS: 1}
+            self.queues_open = True
+        return self._slots
+
+    def _contenders(self, pool: Pool, now: float) -> Iterable[_QueueState]:
+        if self._suspect and self._is_ready(queue := self._suspect.queue, now):
+            can_run = not self._busy.total() or now >= self._suspect.until
+            return [queue] if can_run and queue.spec.pool is pool else []
+        if self._turn and now < self._turn.until:
+            queue = self._turn.queue
+            if queue.spec.pool is pool and self._is_ready(queue, now):
+                return [queue]
+        return (q for q in self._lines[pool] if q.may_have_items and self._is_ready(q, now))
+
+    def _suspects(self, queue: _QueueState) -> Suspects:
+        if not (self._suspect and self._suspect.queue is queue):
+            return Suspects.LEAVE
+        return Suspects.TAKE if self._busy.total() else Suspects.ISOLATE
+
+    def _note_suspect(self, queue: _QueueState, result: ClaimResult, now: float) -> None:
+        waiting = self._suspect
+        is_waiting = waiting is not None and waiting.queue is queue
+        if result.isolated or (result.met_suspect and not result.items and not is_waiting):
+            # Suspects mostly come in a row, so an isolated one is followed by a look for the next.
+            if is_waiting or not (waiting and self._is_ready(waiting.queue, now)):
+                self._suspect = _Turn(queue, now + _ISOLATION_WAIT)
+        elif is_waiting and (result.items or not result.met_suspect):
+            self._suspect = None
+
+    def _serve(self, queue: _QueueState, items: list[ClaimedItem], slots: int, at: float) -> None:
+        if not queue.busy_slots:
+            queue.busy_since = at
+        queue.busy_slots += slots
+        self._busy[queue.spec.pool] += slots
+        self._items_left -= len(items) if queue.spec.counted else 0
+        sizes = [item.size for item in items[:: len(items) // 8 + 1]]
+        queue.fitting = 1 if items[0].suspicion else CLAIM_BYTES * len(sizes) // (sum(sizes) or 1)
+        if queue.spec.pool is not Pool.HOOKS:
+            self._send_back(queue)
+            self._last_served = queue
+        has_turn = self._turn and self._turn.queue is queue and at < self._turn.until
+        if self._options.forever and queue.spec.budget and not has_turn:
+            self._turn = _Turn(queue, at + queue.spec.budget)
+
+    def _send_back(self, queue: _QueueState) -> None:
+        line = self._lines[queue.spec.pool]
+        line[queue] = line.pop(queue)
+
+    def _rest(self, queue: _QueueState, length: float, now: float) -> None:
+        left = min(_LONGEST_REST, self._budget_end(queue, now) - now)
+        if self._options.forever or length < left:
+            queue.resting_until, queue.may_have_items = now + length, True
+            queue.spent += length
+        else:
+            queue.spent = inf
+
+
+def _is_again(outcome: Outcome) -> bool:
+    return outcome.action is Action.REQUEUE and not (outcome.delay or outcome.move_to)

@@ -1,0 +1,178 @@
+"""Takes one claimed item, calls the user's code, and returns the outcome. It stores nothing."""
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from queue_service.backends.records import (
+    COMMITTED,
+    DONE,
+    LAPSED,
+    LOST,
+    RELEASED,
+    Action,
+    Change,
+    ClaimedItem,
+    Outcome,
+    Suspicion,
+)
+from queue_service.errors import LeaseLost, PayloadError, UsageError
+from queue_service.outcomes import Fail, Requeue, SuspendQueue
+from queue_service.queues.functions import TRANSACTIONAL, Function
+from queue_service.queues.item import Item
+from queue_service.queues.workers import Around, Worker
+from queue_service.runner.calls import await_user, call_user
+from queue_service.runner.claim import Claim, Served
+from queue_service.runner.dispatcher import LARGEST_CLAIM, Pool, QueueSpec
+from queue_service.runner.report import Report
+from queue_service.runner.retries import killed_its_process, retry_or_fail
+from queue_service.tracebacks import describe, headline
+
+log = logging.getLogger("queue_service")
+
+
+class Executor(ABC):
+    """Serves one queue. Workers, hooks and batches each have a subclass."""
+
+    #: If set, the only item of the queue that it runs.
+    item_id: int | None = None
+
+    def __init__(self, queue: Served, spec: QueueSpec) -> None:
+        self.queue, self.spec = queue, spec
+
+    def execute(self, claim: Claim, item: ClaimedItem) -> Outcome:
+        try:
+            return self._after_crash(item) if item.suspicion == _DIED else self.call(claim, item)
+        except BaseException as error:
+            # Under a supervisor, Ctrl-C raises nothing, so the exception is the worker's own.
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            if type(error) is KeyboardInterrupt and on_main_thread and not claim.table.supervised:
+                raise
+            return self._outcome_of(error, claim, item)
+
+    async def execute_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
+        try:
+            if item.suspicion == _DIED:
+                return self._after_crash(item)
+            await self.call_async(claim, item)
+        except BaseException as error:
+            return self._outcome_of(error, claim, item)
+        return DONE
+
+    @abstractmethod
+    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
+        """Do the item's work. Whatever this raises is turned into an outcome too."""
+
+    async def call_async(self, claim: Claim, item: ClaimedItem) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
+    def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
+        """Add to the run's report that these items had this outcome."""
+
+    def lease_time(self, payload: bytes) -> float:
+        return self.queue.options.lease_time
+
+    def call_function(
+        self, function: Function, claim: Claim, item: ClaimedItem, /, *args: Any, **kwargs: Any
+    ) -> Outcome:
+        """Call it, in one transaction with the item's end if it declares a session."""
+        if not function.transactional:
+            call_user(function.call, *args, **kwargs)
+            return DONE
+        name, backend, _, _ = self.queue
+        with claim.begin(item.id) as transaction:
+            for parameter in function.wants.intersection(TRANSACTIONAL):
+                kwargs[parameter] = getattr(transaction, parameter)
+            call_user(function.call, *args, **kwargs)
+            # An item that wrote nothing ends with the other quick items, which saves a commit.
+            wrote = backend.commit(transaction, Change(name, claim.token, [item.id], DONE))
+            return COMMITTED if wrote else DONE
+
+    def _after_crash(self, item: ClaimedItem) -> Outcome:
+        return killed_its_process(self.queue.options, item, "ended or lost its lease")
+
+    def _outcome_of(self, error: BaseException, claim: Claim, item: ClaimedItem) -> Outcome:
+        if isinstance(error, Fail):
+            return Outcome(Action.FAIL, None, describe(error), item.attempts + 1)
+        if isinstance(error, Requeue):
+            return Outcome(Action.REQUEUE, error.delay)
+        if isinstance(error, SuspendQueue):
+            claim.halt()
+            return Outcome(Action.SUSPEND, error.delay)
+        if isinstance(error, LeaseLost):
+            claim.halt()
+            return LOST
+        text = describe(error)
+        if claim.table.signalled:  # The signal may have killed a program that the item started.
+            log.info("%r item %s was put back after:\n%s", self.queue.name, item.id, text)
+            return RELEASED
+        if claim.health.check(error) and not claim.isolated:
+            return LAPSED
+        if claim.transaction and claim.transaction.refusal:
+            claim.halt()
+            return RELEASED
+        return retry_or_fail(self.queue.options, item, text)
+
+
+_DIED = int(Suspicion.DIED_ALONE)
+
+
+class WorkerExecutor(Executor):
+    def __init__(self, worker: Worker, around: Sequence[Around]) -> None:
+        name, function, options = worker.queue.name, worker.function, worker.options
+        pool = Pool.TASKS if function.is_async else Pool.THREADS
+        # A limit counts leases, so such a queue claims only the items that start at once.
+        largest = 1 if any(options.limits) or worker.adapter else LARGEST_CLAIM
+        super().__init__(
+            Served(name, worker.backend, options, function.is_async),
+            QueueSpec(name, pool, options.budget, largest, code=function.identity),
+        )
+        self._function, self._around = function, around
+        self._decode = worker.queue.codec.decode
+
+    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
+        data = self._data(item)
+        if not (self._function.wants or self._around):
+            call_user(self._function.call, data)
+            return DONE
+        with self._around_item(claim, item, data) as arguments:
+            return self.call_function(self._function, claim, item, data, **arguments)
+
+    async def call_async(self, claim: Claim, item: ClaimedItem) -> None:
+        data = self._data(item)
+        with self._around_item(claim, item, data) as arguments:
+            await await_user(self._function.call, data, **arguments)
+
+    def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
+        if outcome.action in (Action.DONE, Action.COMMITTED):
+            report.add(Report(processed=len(items)))
+        elif outcome.action is Action.RETRY:
+            report.add(Report(retried=1))
+        elif outcome.action is Action.FAIL:
+            problem = f"{self.queue.name!r} item {items[0].id} failed: {headline(outcome.error)}"
+            report.add(Report(failed=1, problems=[problem]))
+
+    def _data(self, item: ClaimedItem) -> Any:
+        try:
+            return self._decode(item.payload) if item.original is None else item.original.data
+        except PayloadError as error:
+            raise Fail(error) from None
+
+    @contextmanager
+    def _around_item(self, claim: Claim, item: ClaimedItem, data: Any) -> Iterator[dict[str, Any]]:
+        """Enter the `around_item` hooks, and yield the `item` argument if the worker wants it."""
+        wants_item = "item" in self._function.wants
+        if not (self._around or wants_item):
+            yield {}
+            return
+        public = item.original or Item.of(item, data, self.queue.name, claim.token, claim.expire)
+        with ExitStack() as stack:
+            for around in self._around:
+                stack.enter_context(around(public))
+            yield {"item": public} if wants_item else {}
+            return
+        raise UsageError("An around_item hook swallowed the worker's error. Raise it again.")
