@@ -1,0 +1,179 @@
+"""The dispatcher alone, on a clock that the tests move."""
+
+from math import inf
+
+import pytest
+
+from queue_service.backends.records import (
+    CLAIM_BYTES,
+    DONE,
+    Action,
+    ClaimedItem,
+    ClaimResult,
+    Outcome,
+    Suspects,
+)
+from queue_service.runner.dispatcher import DEFAULT_BUDGET, Dispatcher, Pool, QueueSpec
+from queue_service.runner.options import RunOptions
+
+
+class Run:
+    """Plays the loop's part, for queues that all have items."""
+
+    def __init__(self, *specs, spent=None, hooks_first=False, **options):
+        self.now = 0.0
+        specs = [QueueSpec(spec) if isinstance(spec, str) else spec for spec in specs]
+        self.dispatcher = Dispatcher(
+            specs,
+            RunOptions(**options),
+            lambda: self.now,
+            spent=spent or {},
+            hooks_first=hooks_first,
+        )
+        self.dispatcher.found_items(spec.name for spec in specs)
+
+    def plan(self):
+        return self.dispatcher.plan(most_slots=1000)
+
+    def planned(self):
+        return [grant.queue for grant in self.plan()]
+
+    def claim(self, grant, count=None, size=1, **result):
+        count = grant.limit if count is None else count
+        items = [ClaimedItem(n, b"", 0, 0, 0, None, size) for n in range(count)]
+        result = ClaimResult(items, asked_at=self.now, **{"more": True, **result})
+        return self.dispatcher.claimed(grant, result, self.now)
+
+    def serve(self, seconds_each=1.0, outcome=DONE, **claim):
+        """Claim and finish the one grant that is due, and return it."""
+        [grant] = self.plan()
+        [items] = self.claim(grant, **claim)
+        self.now += seconds_each * len(items)
+        self.dispatcher.finished(grant.queue, [outcome] * len(items), seconds_each * len(items))
+        return grant
+
+
+def test_queues_take_turns_starting_with_the_one_that_earlier_runs_served_longest_ago():
+    run = Run("a", "b", "c")
+    run.dispatcher.order_by({"a": 30, "c": 10})
+    assert [run.serve().queue for _ in range(6)] == ["b", "c", "a", "b", "c", "a"]
+
+
+def test_free_slots_are_shared_evenly_and_never_exceeded():
+    run = Run("a", "b", "c", threads=8)
+    grants = run.plan()
+    assert [grant.slots for grant in grants] == [3, 3, 2]
+    assert [len(run.claim(grant)) for grant in grants] == [3, 3, 2]
+    assert run.plan() == []
+
+
+@pytest.mark.parametrize(("seconds_each", "limit"), [(1, 1), (0.001, 16), (1e-7, 1000)])
+def test_a_claim_is_sized_by_the_speed_of_the_last_one(seconds_each, limit):
+    run = Run("a")
+    assert [run.serve(seconds_each).limit for _ in range(2)] == [1, limit]
+
+
+def test_queues_that_share_their_code_share_its_measured_speed():
+    run = Run(QueueSpec("a", code=1), QueueSpec("b", code=1), QueueSpec("c", code=2))
+    assert [run.serve(0.001).limit for _ in range(3)] == [1, 16, 1]
+
+
+def test_large_payloads_make_claims_smaller():
+    run = Run("a")
+    run.serve(1e-7, size=CLAIM_BYTES // 4)
+    assert run.serve().limit == 4
+
+
+@pytest.mark.parametrize(
+    ("budget", "options", "seconds"),
+    [
+        (None, {}, DEFAULT_BUDGET),
+        (3, {}, 3),
+        (None, {"deadline": 40}, 40),
+        (50, {"deadline": 4}, 4),
+    ],
+)
+def test_a_queue_is_served_until_its_budget_or_the_run_is_over(budget, options, seconds):
+    run = Run(QueueSpec("a", budget=budget), **options)
+    while run.dispatcher.has_work(unpolled=True):
+        run.serve()
+    assert (run.now, run.plan()) == (seconds, [])
+
+
+def test_a_budget_goes_on_from_what_an_earlier_process_spent():
+    run = Run(QueueSpec("a", budget=3), spent={"a": 2})
+    run.serve()
+    assert run.plan() == []
+
+
+def test_in_a_daemon_a_queue_keeps_its_turn_for_its_budget():
+    run = Run(QueueSpec("a", budget=3), "b", forever=True)
+    assert "".join(run.serve().queue for _ in range(8)) == "aaabaaab"
+
+
+def test_items_that_are_given_back_do_not_count_towards_the_limit():
+    run = Run("a", items_limit=5)
+    assert [run.serve(1e-7).limit for _ in range(2)] == [1, 4]
+    assert not run.dispatcher.has_work(unpolled=True)
+    run.dispatcher.returned("a", 2)
+    assert run.serve().limit == 2
+
+
+def test_hooks_go_first_one_at_a_time_for_half_of_the_run():
+    hooks = [QueueSpec(name, Pool.HOOKS, largest_claim=1, counted=False) for name in "xy"]
+    run = Run("a", *hooks, hooks_first=True, deadline=10)
+    [first] = run.plan()
+    run.claim(first, more=False)
+    assert (first.queue, run.plan(), run.dispatcher.changes_at()) == ("x", [], 5)
+    run.now = 5
+    assert (run.planned(), run.dispatcher.queues_open) == (["y", "a"], True)
+
+
+def test_a_suspended_queue_is_revisited_only_if_the_delay_fits_its_budget():
+    run = Run("short", "long")
+    run.serve(0, Outcome(Action.SUSPEND, 5))
+    run.serve(0, Outcome(Action.SUSPEND, 20))
+    assert (run.plan(), run.dispatcher.changes_at()) == ([], 5)
+    run.now = 100
+    assert run.planned() == ["short"]
+    assert run.dispatcher.budget_end("long") == -inf
+
+
+def test_an_item_that_only_requeues_itself_does_not_spin():
+    run = Run("a")
+    run.serve(0, Outcome(Action.REQUEUE), more=False)
+    assert run.plan() == []
+    run.now = run.dispatcher.changes_at()
+    assert run.planned() == ["a"]
+
+
+def meet_a_suspect_while_busy():
+    run = Run("busy", "suspect", threads=2)
+    busy, suspect = run.plan()
+    run.claim(busy)
+    run.claim(suspect, count=0, met_suspect=True)
+    assert run.plan() == []
+    return run
+
+
+def test_a_suspect_waits_for_the_process_to_fall_idle_and_then_runs_alone():
+    run = meet_a_suspect_while_busy()
+    run.dispatcher.finished("busy", [DONE], 1)
+    [grant] = run.plan()
+    assert (grant.queue, grant.suspects) == ("suspect", Suspects.ISOLATE)
+    run.claim(grant, count=1, met_suspect=True, isolated=True)
+    assert run.plan() == []
+
+
+def test_a_suspect_does_not_wait_for_ever():
+    run = meet_a_suspect_while_busy()
+    run.now = run.dispatcher.changes_at()
+    assert [(grant.queue, grant.suspects) for grant in run.plan()] == [("suspect", Suspects.TAKE)]
+
+
+def test_a_queue_that_is_held_back_leaves_its_slots_to_the_others():
+    run = Run("down", "up")
+    run.dispatcher.hold_back(["down"], until=3)
+    assert [run.serve().queue for _ in range(4)] == ["up", "up", "up", "down"]
+    run.dispatcher.hold_back(["down", "up"], until=inf)
+    assert not run.dispatcher.has_work(unpolled=True)
