@@ -6,10 +6,10 @@ from alembic import context
 from alembic.util import CommandError
 from sqlalchemy import Connection
 
+from queue_service.backends.sql.database import Database
+from queue_service.backends.sql.schema import VERSION_TABLE
+from queue_service.backends.sql.tables import metadata
 from queue_service.errors import QueueServiceError
-from queue_service.storage.database import Database
-from queue_service.storage.schema import VERSION_TABLE
-from queue_service.storage.tables import metadata
 
 
 def run_revisions(connection: Connection) -> None:

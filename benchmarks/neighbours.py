@@ -10,7 +10,7 @@ from benchmarks.contenders.ours import Ours, app_engine
 from benchmarks.harness import TITLES, Bench, expect, scenario, timed
 from benchmarks.results import Result
 from queue_service import Queue
-from queue_service.storage.tables import failures, items
+from queue_service.backends.sql.tables import failures, items
 
 
 @scenario

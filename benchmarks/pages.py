@@ -11,8 +11,8 @@ from benchmarks.harness import TITLES, Bench, expect, scenario, timed
 from benchmarks.results import Result
 from queue_service import QueueService
 from queue_service.backends.records import STATES
-from queue_service.storage import history
-from queue_service.storage.tables import failures, items
+from queue_service.backends.sql import history
+from queue_service.backends.sql.tables import failures, items
 from queue_service.web import create_app
 from tests.support.site import BIN
 

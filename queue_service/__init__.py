@@ -2,6 +2,7 @@
 
 import logging
 
+from queue_service.backends.sql.schema import include_name
 from queue_service.batch.builder import Batch
 from queue_service.batch.context import Context
 from queue_service.batch.csv_rows import CsvRows
@@ -26,7 +27,6 @@ from queue_service.queues.item import Item, ItemInfo, Stats
 from queue_service.queues.queue import Queue
 from queue_service.runner.report import Report
 from queue_service.service import QueueService
-from queue_service.storage.schema import include_name
 
 __all__ = [
     "Batch",

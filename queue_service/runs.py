@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
+from queue_service.backends.sql.backend import SQLBackend
 from queue_service.batch.manager import BatchManager
 from queue_service.cron.crontab import Crontab
 from queue_service.errors import DatabaseBusy
@@ -15,7 +16,6 @@ from queue_service.runner.loop import Runner
 from queue_service.runner.options import RunOptions
 from queue_service.runner.recovery import Supervision
 from queue_service.runner.report import Report
-from queue_service.storage.backend import SQLBackend
 
 #: A daemon notes that it is alive this often. A cron run waits as long for a lock to fire ticks.
 _HEARTBEAT = 60.0

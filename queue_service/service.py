@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, Protocol, Self, TypeVar, Unp
 from sqlalchemy import URL
 
 from queue_service.backends.base import Backend
+from queue_service.backends.sql.backend import SQLBackend
+from queue_service.backends.sql.database import Database
+from queue_service.backends.sql.urls import Target
 from queue_service.batch.builder import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE, Batch
 from queue_service.batch.catalog import Named
 from queue_service.batch.manager import BatchManager
@@ -35,9 +38,6 @@ from queue_service.queues.workers import (
 from queue_service.runner.options import DEFAULT_TASKS, DEFAULT_THREADS, RunOptions
 from queue_service.runner.report import Report
 from queue_service.runs import Plan, Runs
-from queue_service.storage.backend import SQLBackend
-from queue_service.storage.database import Database
-from queue_service.storage.urls import Target
 from queue_service.times import Duration, seconds
 
 if TYPE_CHECKING:

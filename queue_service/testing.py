@@ -12,15 +12,15 @@ from typing import Any, Self
 
 from queue_service import operations
 from queue_service.backends.records import State
+from queue_service.backends.sql.backend import SQLBackend
+from queue_service.backends.sql.database import Database
+from queue_service.backends.sql.urls import Target
 from queue_service.errors import UsageError
 from queue_service.queues.item import ItemInfo
 from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
 from queue_service.runs import Plan
 from queue_service.service import QueueService, deadline_after
-from queue_service.storage.backend import SQLBackend
-from queue_service.storage.database import Database
-from queue_service.storage.urls import Target
 from queue_service.times import Duration, aware, from_stamp, micros, seconds, to_stamp
 
 __all__ = ["Harness"]

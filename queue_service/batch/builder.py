@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
+from queue_service.backends.sql.database import Database
 from queue_service.batch.catalog import Catalog, Named
 from queue_service.batch.course import Course, Draft
 from queue_service.batch.position import Part
 from queue_service.errors import UsageError
-from queue_service.storage.database import Database
 from queue_service.times import Duration, seconds
 from queue_service.tracebacks import storable
 

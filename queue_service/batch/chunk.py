@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from queue_service.backends.sql import deferred
+from queue_service.backends.sql.batch_entries import VISITED
 from queue_service.batch.faults import explain, is_passing
 from queue_service.batch.position import Walk
 from queue_service.batch.progress import RowError
@@ -24,8 +26,6 @@ from queue_service.batch.search import find_bad_rows
 from queue_service.batch.sources import BadRow, Page, Source, SourceError, Surroundings
 from queue_service.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.runner.calls import BodyNotRun, call_user
-from queue_service.storage import deferred
-from queue_service.storage.batch_entries import VISITED
 from queue_service.tracebacks import headline, storable
 
 if TYPE_CHECKING:

@@ -13,12 +13,12 @@ from typing import NamedTuple, Self
 import msgspec
 
 from queue_service.backends.records import RESERVED
+from queue_service.backends.sql import batches, enqueue, finish, updates
+from queue_service.backends.sql.batch_entries import ERRORS, PARTS, Series
+from queue_service.backends.sql.batches import State, StoredBatch
+from queue_service.backends.sql.transaction import Transaction
 from queue_service.batch.position import Call, Part, Position
 from queue_service.errors import NotFoundError
-from queue_service.storage import batches, enqueue, finish, updates
-from queue_service.storage.batch_entries import ERRORS, PARTS, Series
-from queue_service.storage.batches import State, StoredBatch
-from queue_service.storage.transaction import Transaction
 
 QUEUE_PREFIX = f"{RESERVED}batch:"
 #: No runner has a lane for this one.

@@ -1,10 +1,10 @@
 """What to make of an exception in a step."""
 
+from queue_service.backends.sql.database import Database
+from queue_service.backends.sql.dialects.base import Trouble
 from queue_service.batch.sources import SourceError
 from queue_service.errors import DatabaseUnavailable
 from queue_service.outcomes import Fail
-from queue_service.storage.database import Database
-from queue_service.storage.dialects.base import Trouble
 from queue_service.tracebacks import describe, related, storable
 
 

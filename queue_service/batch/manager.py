@@ -4,6 +4,12 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
 
+from queue_service.backends.sql import batch_entries, batches
+from queue_service.backends.sql.backend import SQLBackend
+from queue_service.backends.sql.batch_entries import ERRORS, Series
+from queue_service.backends.sql.batches import StoredBatch
+from queue_service.backends.sql.database import RUNNER_PATIENCE
+from queue_service.backends.sql.transaction import Transaction
 from queue_service.batch import results
 from queue_service.batch.catalog import Catalog
 from queue_service.batch.course import QUEUE_PREFIX, Course, not_found
@@ -11,12 +17,6 @@ from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.worker import BatchWorker, Driver, Watcher, unknown_function
 from queue_service.errors import DatabaseBusy
 from queue_service.queues.names import check_integer
-from queue_service.storage import batch_entries, batches
-from queue_service.storage.backend import SQLBackend
-from queue_service.storage.batch_entries import ERRORS, Series
-from queue_service.storage.batches import StoredBatch
-from queue_service.storage.database import RUNNER_PATIENCE
-from queue_service.storage.transaction import Transaction
 from queue_service.times import UNITS, micros
 
 _KEPT_FOR = micros(10 * UNITS["d"])

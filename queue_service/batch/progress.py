@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import msgspec
 
+from queue_service.backends.sql.batches import State, StoredBatch
 from queue_service.batch.position import Position
-from queue_service.storage.batches import State, StoredBatch
 from queue_service.times import from_stamp, spoken
 
 _NAMES = "current|total|remaining|percentage|elapsed|estimate"

@@ -8,8 +8,8 @@ from uuid import UUID
 import msgspec
 from sqlalchemy import Select
 
+from queue_service.backends.sql.keyset import Keyset
 from queue_service.batch.sources import Page, Source, Surroundings
-from queue_service.storage.keyset import Keyset
 
 #: What drivers return and JSON cannot tell apart. Anything else, a server reads from its text.
 _KINDS = {kind.__name__: kind for kind in (bytes, date, datetime, time, timedelta, Decimal, UUID)}

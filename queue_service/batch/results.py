@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from queue_service.backends.sql.batch_entries import ERRORS, RESULTS, Series
+from queue_service.backends.sql.database import Database
 from queue_service.batch.course import Course
 from queue_service.batch.progress import RowError
-from queue_service.storage.batch_entries import ERRORS, RESULTS, Series
-from queue_service.storage.database import Database
 
 _PAGE = 1000
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from queue_service.storage.lent import LentTransaction
+from queue_service.backends.sql.lent import LentTransaction
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session, SessionTransaction

@@ -9,6 +9,9 @@ from time import monotonic
 
 import msgspec
 
+from queue_service.backends.sql.batch_entries import ERRORS, RESULTS, VISITED
+from queue_service.backends.sql.lent import LentTransaction
+from queue_service.backends.sql.transaction import Transaction
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.chunk import Chunk, ChunkEnded, Replay
 from queue_service.batch.context import Context
@@ -18,9 +21,6 @@ from queue_service.batch.savepoints import Savepoints
 from queue_service.errors import UsageError
 from queue_service.queues.functions import Function
 from queue_service.runner.calls import call_user
-from queue_service.storage.batch_entries import ERRORS, RESULTS, VISITED
-from queue_service.storage.lent import LentTransaction
-from queue_service.storage.transaction import Transaction
 from queue_service.tracebacks import storable
 
 #: An operation is stopped after so many calls in a row that show no progress.

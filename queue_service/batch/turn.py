@@ -5,6 +5,10 @@ from time import monotonic
 from typing import cast
 
 from queue_service.backends.records import COMMITTED, Action, Outcome
+from queue_service.backends.sql import finish
+from queue_service.backends.sql.backend import SQLBackend
+from queue_service.backends.sql.lent import LentTransaction
+from queue_service.backends.sql.transaction import Transaction
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.chunk import Replay
 from queue_service.batch.course import Course
@@ -15,10 +19,6 @@ from queue_service.errors import DatabaseError, LeaseLost
 from queue_service.outcomes import Requeue, SuspendQueue
 from queue_service.queues.functions import Function
 from queue_service.runner.claim import Claim
-from queue_service.storage import finish
-from queue_service.storage.backend import SQLBackend
-from queue_service.storage.lent import LentTransaction
-from queue_service.storage.transaction import Transaction
 from queue_service.tracebacks import headline
 
 

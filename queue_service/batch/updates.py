@@ -9,6 +9,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from queue_service.backends.sql import batches, updates
+from queue_service.backends.sql.transaction import Transaction
+from queue_service.backends.sql.updates import UpdateState
 from queue_service.batch.builder import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE
 from queue_service.batch.catalog import Operation
 from queue_service.batch.course import Course, Draft
@@ -18,9 +21,6 @@ from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.worker import Watcher
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.names import check_integer, check_name
-from queue_service.storage import batches, updates
-from queue_service.storage.transaction import Transaction
-from queue_service.storage.updates import UpdateState
 from queue_service.times import from_stamp
 
 _LEASE_TIME = 30.0

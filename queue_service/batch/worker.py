@@ -5,6 +5,8 @@ from math import inf
 from time import monotonic
 
 from queue_service.backends.records import RELEASED, Action, ClaimedItem, Outcome
+from queue_service.backends.sql import batches
+from queue_service.backends.sql.backend import SQLBackend
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.course import Course, Ticket
 from queue_service.batch.faults import is_passing
@@ -21,8 +23,6 @@ from queue_service.runner.executor import Executor
 from queue_service.runner.loop import Runner
 from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
-from queue_service.storage import batches
-from queue_service.storage.backend import SQLBackend
 from queue_service.tracebacks import headline, storable
 
 Watcher = Callable[[Progress], None]

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from queue_service.backends.sql.urls import sharing_memory
 from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, SETTINGS, duration, options, size, with_app
 from queue_service.cli.output import complain, log_to_stderr, plain, say
@@ -27,7 +28,6 @@ from queue_service.runner.supervisor.restarter import Restarter
 from queue_service.runner.supervisor.supervisor import DEFAULT_GRACE, Supervisor
 from queue_service.runs import Plan
 from queue_service.service import deadline_after
-from queue_service.storage.urls import sharing_memory
 
 log = logging.getLogger("queue_service")
 

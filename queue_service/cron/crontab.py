@@ -6,6 +6,11 @@ from datetime import datetime, timedelta, tzinfo
 from functools import partial
 from typing import Any
 
+from queue_service.backends.sql import enqueue, failures, finish, hooks
+from queue_service.backends.sql.backend import SQLBackend
+from queue_service.backends.sql.database import RUNNER_PATIENCE
+from queue_service.backends.sql.hooks import HookState
+from queue_service.backends.sql.transaction import Transaction
 from queue_service.cron.hook import Hook
 from queue_service.cron.schedule import Schedule, zone_of
 from queue_service.cron.timetables import EachRun, Every, Scheduled, Timetable
@@ -13,11 +18,6 @@ from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.functions import TRANSACTIONAL, examine
 from queue_service.queues.names import check_name
 from queue_service.queues.workers import HookKeywords, WorkerOptions
-from queue_service.storage import enqueue, failures, finish, hooks
-from queue_service.storage.backend import SQLBackend
-from queue_service.storage.database import RUNNER_PATIENCE
-from queue_service.storage.hooks import HookState
-from queue_service.storage.transaction import Transaction
 from queue_service.times import SECOND, Duration, from_stamp, seconds
 
 _DEFAULTS: HookKeywords = {"max_attempts": 3}

@@ -1,1 +1,1 @@
-"""The only SQL: tables, transactions, one module per subject and one per dialect."""
+"""What the Alembic revisions import. Released ones never change, so these paths must stay."""

@@ -14,7 +14,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from queue_service import QueueService
-from queue_service.storage import finish
+from queue_service.backends.sql import finish
 from tests.soak.ledger import LEASE_TIME, PLAIN_ITEM_TIME, backends
 
 DATA = Path(os.environ["SOAK_DATA"])

@@ -11,7 +11,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import MetaData, inspect, text
 
 from queue_service import QueueService, SetupError, include_name
-from queue_service.storage import claim, schema, tables
+from queue_service.backends.sql import claim, schema, tables
 from tests.support.site import BIN
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from queue_service import QueueService
-from queue_service.storage.lent import LentTransaction
+from queue_service.backends.sql.lent import LentTransaction
 from tests.support.pgbouncer import pgbouncer
 from tests.support.waiting import wait_until
 

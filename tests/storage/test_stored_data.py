@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from queue_service.storage.schema import REVISION
+from queue_service.backends.sql.schema import REVISION
 from tests.storage.stored.app import HERE, build
 
 FORMATS = sorted({path.name.partition("_")[0] for path in HERE.glob("*.sql")})

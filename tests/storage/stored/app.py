@@ -16,7 +16,7 @@ from unittest.mock import patch
 from sqlalchemy import make_url
 
 from queue_service import Fail, QueueService, Requeue
-from queue_service.storage.schema import REVISION
+from queue_service.backends.sql.schema import REVISION
 from queue_service.times import to_stamp
 from tests.support.servers import SERVERS
 

@@ -1,0 +1,1 @@
+"""Keeps items in SQLite, PostgreSQL or MySQL. This package holds all of the SQL."""

@@ -1,0 +1,248 @@
+"""The `Backend` protocol on a SQL database. It chooses transactions; the queries are elsewhere."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import Any, TypeVar
+
+from queue_service.backends.base import Backend, Feature, Pieces
+from queue_service.backends.records import (
+    FOREVER,
+    Action,
+    Added,
+    Change,
+    ClaimedItem,
+    ClaimRequest,
+    ClaimResult,
+    Placement,
+    QueueCounts,
+    State,
+    StoredItem,
+    Totals,
+)
+from queue_service.backends.sql import claim, enqueue, failures, finish, history, listings, queues
+from queue_service.backends.sql.database import PATIENCE, RUNNER_PATIENCE, Database
+from queue_service.backends.sql.dialects.sqlite import SQLite
+from queue_service.backends.sql.lent import LentTransaction
+from queue_service.backends.sql.transaction import Transaction
+from queue_service.errors import LeaseLost, SetupError, UsageError
+from queue_service.times import micros
+
+T = TypeVar("T")
+
+#: One transaction of a purge deletes this many items, so that other writers get their turn.
+_PURGE_STEP = 5000
+_RECONNECT_AFTER = 1.0
+
+
+class SQLBackend(Backend):
+    features = frozenset(Feature)
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def __str__(self) -> str:
+        return str(self.database)
+
+    @property
+    def key(self) -> Hashable:
+        return self.database.key
+
+    def now(self) -> int:
+        return self.database.read(Transaction.now)
+
+    def migrate(self) -> None:
+        self.database.migrate()
+
+    def refuse_new_relative_file(self) -> None:
+        dialect = self.database.dialect
+        if isinstance(dialect, SQLite) and dialect.relative and not os.path.exists(dialect.path):
+            raise SetupError(
+                f"{self} is a relative path, and there is no {dialect.path}. Use an absolute"
+                " path or --chdir, or create the file with: queue-service migrate"
+            )
+
+    def close(self) -> None:
+        self.database.close()
+
+    async def call_from_async(self, call: Callable[..., T], connection: Any) -> T:
+        if connection is None:
+            return await asyncio.to_thread(call)
+        if hasattr(connection, "registry"):  # It is an async_scoped_session.
+            connection = connection()
+        if not hasattr(connection, "run_sync"):
+            raise UsageError(
+                f"connection is a {type(connection).__name__}: give an AsyncConnection or an"
+                " AsyncSession, or call create_item instead."
+            )
+        if not (self.database.ready or self.database.dialect.single_writer):
+            await asyncio.to_thread(self.database.prepare)
+        result: T = await connection.run_sync(lambda sync: call(connection=sync))
+        return result
+
+    def add(self, queue: str, new: Pieces, placement: Placement, connection: Any) -> Added:
+        work = partial(enqueue.add, queue=queue, new=new, placement=placement)
+        return self.database.write(work, connection=connection, several_writes=len(new) > 1)
+
+    def add_one(
+        self, queue: str, payload: bytes, key: str | None, placement: Placement, connection: Any
+    ) -> int | None:
+        if key is not None or placement.delay or placement.at:
+            return super().add_one(queue, payload, key, placement, connection)
+        return self.database.write(
+            lambda tx: enqueue.add_ready(tx, queue, payload, placement.priority),
+            connection=connection,
+            one_statement=True,
+        )
+
+    def claim(self, request: ClaimRequest) -> ClaimResult:
+        return self.database.write(lambda tx: claim.claim(tx, request))
+
+    def record(self, changes: Sequence[Change]) -> list[int]:
+        by_hand = changes[0].duration is None
+        return self.database.write(
+            lambda tx: finish.record(tx, changes),
+            one_statement=by_hand and [c.outcome.action for c in changes] == [Action.DONE],
+            patience=PATIENCE if by_hand else RUNNER_PATIENCE,
+        )
+
+    def record_and_claim(
+        self, changes: Sequence[Change], requests: Sequence[ClaimRequest]
+    ) -> tuple[list[int], list[ClaimResult]]:
+        def work(tx: Transaction) -> tuple[list[int], list[ClaimResult]]:
+            matched = finish.record(tx, changes)
+            # Every runner locks the rows of queues in the same order, to avoid deadlocks.
+            in_order = sorted(requests, key=lambda request: request.queue)
+            results = {request.queue: claim.claim(tx, request) for request in in_order}
+            return matched, [results[request.queue] for request in requests]
+
+        self.database.dialect.make_way()
+        return self.database.write(work, patience=RUNNER_PATIENCE)
+
+    def held_items(
+        self, queue: str, token: int, running: list[int], lease_time: float
+    ) -> list[ClaimedItem]:
+        return self._read_for_runner(
+            lambda tx: claim.held_items(tx, queue, token, running, lease_time)
+        )
+
+    def expect_sessions(self) -> None:
+        self.database.dialect.expect_app()
+
+    def begin(self, timeout: float, label: int) -> LentTransaction:
+        return LentTransaction(self.database, timeout, label)
+
+    def commit(self, transaction: LentTransaction, change: Change) -> bool:
+        def end_item(tx: Transaction) -> None:
+            if not all(finish.record(tx, [change])):
+                raise LeaseLost
+
+        return transaction.commit(end_item, only_if_written=True)
+
+    def terminate(self, label: int) -> None:
+        self.database.terminate(label)
+
+    @property
+    def poll_interval(self) -> float:
+        return self.database.dialect.poll_interval
+
+    def open_queues(self, names: list[str]) -> dict[str, int]:
+        served = self._read_for_runner(lambda tx: queues.last_served(tx, names))
+        if new := set(names).difference(served):
+            self.database.write(lambda tx: queues.create(tx, new), patience=RUNNER_PATIENCE)
+        return served
+
+    def poll(self, names: list[str]) -> dict[str, float]:
+        return self._read_for_runner(lambda tx: queues.poll(tx, names))
+
+    def listen(self, notify: Callable[[list[str]], None], stopped: threading.Event) -> None:
+        while not stopped.is_set():
+            with suppress(Exception):  # The runner reports outages, and finds items by polling.
+                link = self.database.connect(RUNNER_PATIENCE)
+                try:
+                    can_notify = False
+                    for names in self.database.dialect.listen(link):
+                        can_notify = True
+                        if stopped.is_set():
+                            break
+                        if names is not None:
+                            notify(names)
+                    if not can_notify:
+                        return
+                finally:
+                    link.home.discard(link)
+            stopped.wait(_RECONNECT_AFTER)
+
+    def counts(self, queue: str | None = None, since: int | None = None) -> dict[str, QueueCounts]:
+        return self.database.read(lambda tx: listings.counts(tx, queue, since))
+
+    def number_of_items(self, queue: str) -> int:
+        return self.database.read(lambda tx: listings.count(tx, queue))
+
+    def totals_by_minute(self, since: int, queue: str | None) -> dict[int, Totals]:
+        return self.database.read(lambda tx: history.by_minute(tx, since, queue))
+
+    def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
+        # Only our transactions keep PostgreSQL from sorting a whole queue on stale statistics.
+        run = self.database.read if self.database.dialect.single_writer else self.database.write
+        return run(lambda tx: listings.page(tx, queue, state, limit, offset))
+
+    def failed_ids(self, queue: str, after: int, limit: int) -> list[int]:
+        return self.database.read(lambda tx: failures.next_ids(tx, queue, after, limit))
+
+    def get_items(self, ids: list[int], cut: int | None = None) -> list[StoredItem]:
+        return self.database.read(lambda tx: listings.fetch(tx, ids, cut)) if ids else []
+
+    def retry_failed(self, queue: str, ids: list[int]) -> int:
+        return self._write_in_turn(lambda tx: failures.retry(tx, queue, ids))
+
+    def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:
+        def delete(tx: Transaction) -> int:
+            # After a TRUNCATE, a queued item can have a failed one's id. The failed one is meant.
+            failed = {n for portion in failures.portions(tx, queue, ids) for n in portion}
+            queued = [] if only_failed else [n for n in ids if n not in failed]
+            return finish.end_items(tx, queued) + failures.discard(tx, queue, ids)
+
+        return self._write_in_turn(delete)
+
+    def purge(self, queue: str) -> int:
+        total, last = 0, _PURGE_STEP
+        while last == _PURGE_STEP:
+            last = self._write_in_turn(lambda tx: finish.end_some(tx, queue, _PURGE_STEP))
+            total += last
+        return total
+
+    def pause(self, queue: str, duration: float) -> None:
+        def pause(tx: Transaction) -> None:
+            until = FOREVER if duration == inf else duration and tx.now() + micros(duration)
+            queues.pause(tx, queue, int(until))
+
+        self.database.write(pause)
+
+    def create_queue(self, queue: str) -> None:
+        self.database.write(lambda tx: queues.create(tx, [queue]))
+
+    def reset_queue(self, queue: str) -> None:
+        self.database.write(lambda tx: queues.reset(tx, queue))
+
+    # These are not part of the protocol, because only the service's own database is asked.
+
+    def note_run(self, kinds: list[str]) -> None:
+        self.database.write(lambda tx: history.note_run(tx, kinds), patience=RUNNER_PATIENCE)
+
+    def last_runs(self) -> dict[str, int]:
+        return self.database.read(history.last_runs)
+
+    def clear(self) -> None:
+        self.database.write(queues.clear_all_tables)
+
+    def _read_for_runner(self, work: Callable[[Transaction], T]) -> T:
+        return self.database.read(work, patience=RUNNER_PATIENCE)
+
+    def _write_in_turn(self, work: Callable[[Transaction], T]) -> T:
+        self.database.dialect.make_way()
+        return self.database.write(work)

@@ -1,0 +1,63 @@
+"""Adding items."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sqlalchemy import insert
+
+from queue_service.backends.records import Added, NewItems, Placement
+from queue_service.backends.sql import keys as key_store
+from queue_service.backends.sql.expressions import NOW, values_of
+from queue_service.backends.sql.tables import items
+from queue_service.backends.sql.transaction import Transaction
+
+_ADD_READY = (
+    insert(items)
+    .values(**values_of(items, "queue", "precedence", "slack", "data"))
+    .values(expire=0, position=NOW, created=NOW, due=NOW)
+    .inline()
+)
+_ADD_READY_RETURNING = _ADD_READY.returning(items.c.id)
+
+
+def add_ready(tx: Transaction, queue: str, payload: bytes, priority: int = 0) -> int:
+    """The common case, in one statement: no key and no delay."""
+    numbered = tx.database.dialect.has_last_id
+    statement = _ADD_READY if numbered else _ADD_READY_RETURNING
+    slack = _slack(tx, payload)
+    result = tx.run(statement, queue=queue, precedence=-priority, slack=slack, data=payload)
+    tx.database.dialect.announce(tx, queue)
+    item_id: int = result.last_id if numbered and result.last_id else result.rows[0][0]
+    return item_id
+
+
+def add(tx: Transaction, queue: str, new: Iterable[NewItems], placement: Placement) -> Added:
+    now = tx.now()
+    due = max(now + placement.delay, placement.at)
+    shared: dict[str, Any] = {
+        "queue": queue,
+        "expire": due if due > now else 0,
+        "precedence": -placement.priority,
+        "position": now,
+        "created": now,
+        "due": due,
+    }
+    total, last_id = 0, None
+    for payloads, keys in new:
+        shared["slack"] = _slack(tx, max(payloads, key=len))
+        if keys is None:
+            result = tx.load(items, shared, {"data": payloads})
+        else:
+            result = key_store.add(tx, shared, {"item_key": keys, "data": payloads})
+        total, last_id = total + result.changed, result.last_id
+    if total:
+        tx.database.dialect.announce(tx, queue)
+    return Added(total, last_id if total == 1 else None)
+
+
+def _slack(tx: Transaction, payload: bytes) -> bytes | None:
+    """Room in a large row for its first lease, whose token and expiry take eight bytes each.
+
+    SQLite writes a row again whole, payload and all, unless it stays the same size.
+    """
+    return bytes(16) if len(payload) > 2000 and tx.database.dialect.single_writer else None

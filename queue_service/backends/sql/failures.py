@@ -1,0 +1,129 @@
+"""The items that are kept as failed, which live in a table of their own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import bindparam, func, insert, select, update
+
+from queue_service.backends.records import ADD_BYTES, StoredError
+from queue_service.backends.sql import keys
+from queue_service.backends.sql.expressions import (
+    NOW,
+    among,
+    as_bytes,
+    delete_by_id,
+    number,
+    using_index,
+)
+from queue_service.backends.sql.tables import failures, items
+from queue_service.backends.sql.transaction import Row, Transaction
+
+_f, _i = failures.c, items.c
+_CARRIED = ("id", "queue", "precedence", "created", "attempts", "item_key", "errors", "data")
+
+_KEEP = insert(failures).from_select(
+    [*_CARRIED, "failed"],
+    using_index(select(*(_i[name] for name in _CARRIED), NOW).where(among(_i.id, "ids")), items),
+)
+_FAILED_IDS = using_index(select(_f.id).where(among(_f.id, "ids")), failures)
+_QUEUED_IDS = using_index(select(_i.id).where(among(_i.id, "ids")), items)
+_HIGHEST_ID = select(func.max(_f.id))
+_RENUMBER = update(failures).where(_f.id == number("old")).values(id=_f.id + number("offset"))
+_LAST_SERIAL = "SELECT pg_sequence_last_value(pg_get_serial_sequence('qs_items', 'id')::regclass)"
+_OF_QUEUE = (_f.queue == bindparam("queue")) & among(_f.id, "ids")
+_TO_RETRY = using_index(
+    select(_f.id, _f.precedence, _f.created, _f.item_key, as_bytes(_f.errors), as_bytes(_f.data))
+    .where(_OF_QUEUE)
+    .order_by(_f.id)
+    .with_for_update(),
+    failures,
+)
+_DISCARD = delete_by_id(failures).where(_OF_QUEUE)
+_NEXT = (
+    select(_f.id)
+    .where(_f.queue == bindparam("queue"), _f.id > number("after"))
+    .order_by(_f.id)
+    .limit(number("limit"))
+)
+_SIZES = (
+    select(_f.id, func.length(_f.data) + func.coalesce(func.length(_f.errors), 0))
+    .where(_OF_QUEUE)
+    .order_by(_f.id)
+)
+
+
+def read_errors(stored: bytes | None) -> list[StoredError]:
+    try:
+        return msgspec.json.decode(stored or b"[]", type=list[StoredError])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return [StoredError(0, 0, "The stored errors of this item cannot be read.")]
+
+
+def keep(tx: Transaction, ids: list[int]) -> None:
+    """Copy these queued items to the table of failures."""
+    # After a TRUNCATE, ids are used again. An older failure then gets one that is free.
+    for old in tx.column(_FAILED_IDS, ids=ids):
+        tx.run(_RENUMBER, old=old, offset=max(*ids, *tx.column(_HIGHEST_ID)))
+    tx.run(_KEEP, ids=ids)
+
+
+def retry(tx: Transaction, queue: str, ids: list[int]) -> int:
+    """Queue failed items afresh under their own ids if those are free. Twins merge by key."""
+    for portion in portions(tx, queue, ids):
+        _restore(tx, queue, tx.rows(_TO_RETRY, queue=queue, ids=portion))
+    tx.database.dialect.announce(tx)
+    return discard(tx, queue, ids)
+
+
+def _restore(tx: Transaction, queue: str, rows: list[Row]) -> None:
+    now = tx.now()
+    shared = {"queue": queue, "expire": 0, "position": now, "due": now}
+    names = ("id", "precedence", "created", "item_key", "errors", "data")
+    plain = [row for row in rows if row[3] is None]
+    keyed = sorted({row[3]: row for row in reversed(rows) if row[3] is not None}.values())
+    taken = _taken_ids(tx, [row[0] for row in rows])
+    for renumbered in (False, True):
+        for group in (plain, keyed):
+            if chosen := [row for row in group if (row[0] in taken) == renumbered]:
+                columns = _as_columns(names, chosen)
+                if renumbered:
+                    del columns["id"]
+                if group is plain:
+                    tx.load(items, shared, columns)
+                else:
+                    keys.add(tx, shared, columns)
+
+
+def _taken_ids(tx: Transaction, ids: list[int]) -> set[int]:
+    """Those that another item has, or will get, because ids have started anew."""
+    taken = set(tx.column(_QUEUED_IDS, ids=ids)) if ids else set()
+    if tx.driver.name == "postgresql":  # the others move their counter past an id that is given
+        last = tx.send(_LAST_SERIAL).rows[0][0] or 0
+        taken.update(item_id for item_id in ids if item_id > last)
+    return taken
+
+
+def discard(tx: Transaction, queue: str, ids: list[int]) -> int:
+    return tx.change(_DISCARD, queue=queue, ids=ids) if ids else 0
+
+
+def next_ids(tx: Transaction, queue: str, after: int, limit: int) -> list[int]:
+    return tx.column(_NEXT, queue=queue, after=after, limit=limit)
+
+
+def portions(tx: Transaction, queue: str, ids: list[int]) -> list[list[int]]:
+    """Those of `ids` that are failed items of the queue, in groups small enough to read whole."""
+    groups: list[list[int]] = []
+    room = 0
+    for item_id, size in tx.rows(_SIZES, queue=queue, ids=ids):
+        if size > room:
+            groups.append([])
+            room = ADD_BYTES
+        groups[-1].append(item_id)
+        room -= size
+    return groups
+
+
+def _as_columns(names: Sequence[str], rows: list[Row]) -> dict[str, list[Any]]:
+    return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))

@@ -1,0 +1,76 @@
+"""Merging by key: finds the unstarted twins of new items, and holds them until the commit.
+
+An item that still has a token is no twin: its holder may finish it, even after the lease has
+lapsed. Two producers who race with one new key are settled by the unique index, except on MySQL.
+There, merely checking that index locks its neighbours, so producers queue up on a row per key.
+"""
+
+import hashlib
+from typing import Any
+
+from sqlalchemy import bindparam, null, select
+
+from queue_service.backends.sql.expressions import NOW, among, delete_by_id, using_index
+from queue_service.backends.sql.tables import items, key_locks
+from queue_service.backends.sql.transaction import JoinedTransaction, Result, Transaction
+from queue_service.times import SECOND
+
+_c = items.c
+
+_TWINS = using_index(
+    select(_c.id).where(
+        among(_c.item_key, "keys"),
+        _c.item_key.is_not(None),
+        _c.queue.concat("") == bindparam("queue"),  # keeps the planner off the claim index
+        _c.token.is_(None),
+    ),
+    items,
+    "qs_items_key",
+)
+# Locked by id in a second step, since MySQL would lock the gaps of the key index too.
+_HOLD = using_index(
+    select(_c.item_key).where(among(_c.id, "ids"), _c.token == null()).with_for_update(), items
+)
+_UNUSED_LOCKS = (
+    select(key_locks.c.digest)
+    .where(key_locks.c.used < NOW - 600 * SECOND)
+    .limit(50_000)
+    .with_for_update(skip_locked=True)
+)
+_FORGET_LOCKS = delete_by_id(key_locks).where(among(key_locks.c.digest, "digests"))
+
+
+def add(tx: Transaction, shared: dict[str, Any], columns: dict[str, list[Any]]) -> Result:
+    """Insert those of the rows that have no twin. Their keys must be distinct."""
+    keys = columns["item_key"]
+    if ids := _twins(tx, shared["queue"], keys):
+        held = set(tx.column(_HOLD, ids=ids))
+        wanted = [place for place, key in enumerate(keys) if key not in held]
+        if not wanted:
+            return Result([], 0, None)
+        columns = {name: [values[place] for place in wanted] for name, values in columns.items()}
+    if tx.database.dialect.locks_gaps:
+        return tx.load(items, shared, columns)
+    return tx.load(items, {**shared, "fresh": 1}, columns, merge=True)
+
+
+def prune(tx: Transaction) -> None:
+    if tx.database.dialect.locks_gaps and (digests := tx.column(_UNUSED_LOCKS)):
+        tx.run(_FORGET_LOCKS, digests=digests)
+
+
+def _twins(tx: Transaction, queue: str, keys: list[str]) -> list[int]:
+    def look(where: Transaction) -> list[int]:
+        return where.column(_TWINS, queue=queue, keys=keys)
+
+    if not tx.database.dialect.locks_gaps:
+        return look(tx)
+    digests = sorted(_digest(queue, key) for key in keys)
+    tx.load(key_locks, {"used": tx.now()}, {"digest": digests}, merge=True)
+    # A caller's snapshot may be old. With the keys locked, any uncommitted twin is their own.
+    return tx.database.read_uncommitted(look) if isinstance(tx, JoinedTransaction) else look(tx)
+
+
+def _digest(queue: str, key: str) -> int:
+    digest = hashlib.blake2b(f"{queue}\0{key}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)

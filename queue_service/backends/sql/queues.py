@@ -1,0 +1,86 @@
+"""What holds for a queue as a whole: its pause, its turn, and whether it has work."""
+
+import itertools
+from collections.abc import Iterable
+
+from sqlalchemy import bindparam, case, delete, literal_column, select, update
+
+from queue_service.backends.sql.expressions import NOW, among, number, upsert
+from queue_service.backends.sql.tables import items, metadata, queues, schema, starts
+from queue_service.backends.sql.transaction import Transaction
+from queue_service.times import SECOND
+
+_tiebreaks = itertools.count()
+_c = queues.c
+_NAMED = _c.name == bindparam("queue")
+
+_HOLD = upsert(queues)
+_TRY_HOLD = select(_c.name).where(_NAMED).with_for_update(skip_locked=True)
+_SERVE = update(queues).where(_NAMED).values(served=number("moment"))
+_SET_PAUSE = upsert(queues, replace=["paused_until"])
+_UNTIL = NOW + number("length")
+_SUSPEND = (
+    update(queues)
+    .where(_NAMED)
+    .values(paused_until=case((_c.paused_until < _UNTIL, _UNTIL), else_=_c.paused_until))
+)
+_SERVED = select(_c.name, _c.served).where(among(_c.name, "names"))
+_FIRST_EXPIRY = (
+    select(items.c.expire)
+    .where(items.c.queue == _c.name)
+    .order_by(items.c.expire)
+    .limit(literal_column("1"))
+    .scalar_subquery()
+)
+_POLL = select(_c.name, _FIRST_EXPIRY - NOW, _c.paused_until - NOW).where(
+    among(_c.name, "names"), _FIRST_EXPIRY.is_not(None)
+)
+_FORGET_STARTS = delete(starts).where(starts.c.queue == bindparam("queue"))
+
+
+def lock(tx: Transaction, queue: str) -> None:
+    """Make sure that the queue has its row, and lock it until the commit."""
+    tx.run(_HOLD, name=queue)
+
+
+def create(tx: Transaction, names: Iterable[str]) -> None:
+    for name in sorted(names):
+        lock(tx, name)
+
+
+def reset(tx: Transaction, queue: str) -> None:
+    """Forget the pause and the limits. The row stays, because runners find work through it."""
+    pause(tx, queue, until=0)
+    tx.run(_FORGET_STARTS, queue=queue)
+
+
+def pause(tx: Transaction, queue: str, until: int) -> None:
+    tx.run(_SET_PAUSE, name=queue, paused_until=until)
+    tx.database.dialect.announce(tx)
+
+
+def suspend(tx: Transaction, queue: str, length: int) -> None:
+    """Pause for at least this long, without cutting short a longer pause."""
+    tx.run(_SUSPEND, queue=queue, length=length)
+
+
+def mark_served(tx: Transaction, queue: str, moment: int) -> None:
+    """Not worth waiting for: whoever holds the row is serving the queue too."""
+    if tx.rows(_TRY_HOLD, queue=queue):
+        # SQLite's clock counts milliseconds, in which several queues may be served.
+        tx.run(_SERVE, queue=queue, moment=moment + next(_tiebreaks) % 1000)
+
+
+def last_served(tx: Transaction, names: list[str]) -> dict[str, int]:
+    return tx.mapping(_SERVED, names=names)
+
+
+def poll(tx: Transaction, names: list[str]) -> dict[str, float]:
+    """It costs one index probe for each queue."""
+    return {name: max(0, *waits) / SECOND for name, *waits in tx.rows(_POLL, names=names)}
+
+
+def clear_all_tables(tx: Transaction) -> None:
+    for table in reversed(metadata.sorted_tables):
+        if table is not schema:
+            tx.run(delete(table))

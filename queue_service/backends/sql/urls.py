@@ -1,0 +1,155 @@
+"""Turns what the user names as a database into an engine, without connecting."""
+
+import itertools
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import URL, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, NoSuchModuleError
+
+from queue_service.backends.sql.dialects.base import Dialect
+from queue_service.backends.sql.dialects.mysql import MySQL
+from queue_service.backends.sql.dialects.postgresql import PostgreSQL
+from queue_service.backends.sql.dialects.sqlite import SQLite
+from queue_service.backends.sql.engines import customisations
+from queue_service.errors import SetupError
+
+Target = str | URL | Engine
+
+_DIALECTS: dict[str, type[Dialect]] = {
+    "sqlite": SQLite,
+    "postgres": PostgreSQL,
+    "postgresql": PostgreSQL,
+    "mysql": MySQL,
+    "mariadb": MySQL,
+}
+_ASYNC_DRIVERS = {"aiosqlite", "asyncpg", "psycopg_async", "aiomysql", "asyncmy"}
+_EXAMPLES = (
+    "sqlite:////srv/site/site.db, postgresql://user:password@host/name, "
+    "mysql://user:password@host/name or memory://"
+)
+_shared_folders: Iterator[str] | None = None
+
+
+def resolve(target: Target) -> tuple[Engine, Dialect]:
+    target = getattr(target, "sync_engine", target)
+    if isinstance(target, Engine):
+        if target.dialect.is_async:
+            return _like_async(target)
+        return target, dialect_of(target.url)(target.url, own_engine=False)
+    return _from_url(target)
+
+
+def _like_async(theirs: Engine) -> tuple[Engine, Dialect]:
+    """Our connections are sync, so they can follow an async engine only as far as its URL."""
+    engine, dialect = _from_url(
+        theirs.url,
+        echo=theirs.echo,
+        logging_name=theirs.logging_name,
+        hide_parameters=theirs.hide_parameters,
+        execution_options=theirs.get_execution_options(),
+        json_serializer=getattr(theirs.dialect, "_json_serializer", None),
+        json_deserializer=getattr(theirs.dialect, "_json_deserializer", None),
+    )
+
+    @event.listens_for(engine, "do_connect")
+    def refuse_what_would_be_lost(*_: Any) -> None:
+        if lost := customisations(theirs, global_listeners=False):
+            raise SetupError(
+                f"The AsyncEngine of {display(theirs.url)} has {' and '.join(lost)}, which our"
+                " sync connections cannot use. Give QueueService a sync Engine or a URL with the"
+                " same settings. You can still pass an AsyncSession as connection=."
+            )
+
+    return engine, dialect
+
+
+def _from_url(target: Any, **options: Any) -> tuple[Engine, Dialect]:
+    url = _parse(target)
+    if url.drivername == "memory":
+        return _temporary()
+    kind = dialect_of(url)
+    driver = url.drivername.partition("+")[2]
+    if not driver or driver in _ASYNC_DRIVERS:
+        url = url.set(drivername=kind.default_driver)
+    if driver == "asyncpg" and "ssl" in url.query:
+        mode = str(url.query["ssl"])
+        url = url.difference_update_query(["ssl"]).update_query_dict({"sslmode": mode})
+    dialect = kind(url, own_engine=True)
+    return _create_engine(url, dialect, **options), dialect
+
+
+def display(url: URL) -> str:
+    """The URL without its secrets, which the query string may hold too."""
+    return url.set(query={}).render_as_string(hide_password=True)
+
+
+def _parse(target: Any) -> URL:
+    # The text is never echoed: a password in a malformed URL cannot be found and hidden.
+    try:
+        url = make_url(target)
+    except (ArgumentError, ValueError):
+        raise SetupError(
+            f"The database is neither an Engine nor a valid URL. Write it like {_EXAMPLES}."
+        ) from None
+    if "@" in (url.host or "") or (url.host and "@" in (url.database or "")):
+        raise SetupError("The database URL has a stray @. In a password, write it as %40.")
+    return url
+
+
+def dialect_of(url: URL) -> type[Dialect]:
+    name = url.get_backend_name()
+    if name not in _DIALECTS:
+        raise SetupError(f"{name!r} databases are not supported. Use a URL like {_EXAMPLES}.")
+    return _DIALECTS[name]
+
+
+def _create_engine(url: URL, dialect: Dialect, **options: Any) -> Engine:
+    try:
+        defaults = dialect.connect_args(url.get_driver_name())
+        connect_args = {key: defaults[key] for key in defaults if key not in url.query}
+        return create_engine(url, connect_args=connect_args, **options)
+    except ImportError as error:
+        ours = url.get_driver_name() == dialect.default_driver.partition("+")[2]
+        remedy = f"queue-service with its [{dialect.extra}] extra" if ours else "it"
+        raise SetupError(
+            f"The driver for {display(url)} is missing ({error}). Install {remedy}."
+        ) from None
+    except (ArgumentError, NoSuchModuleError, ValueError):
+        raise SetupError(f"{display(url)} is not usable. Write it like {_EXAMPLES}.") from None
+
+
+@contextmanager
+def sharing_memory() -> Iterator[None]:
+    """Within this, forked children that import the same app get the same `memory://` databases."""
+    global _shared_folders
+    root = os.path.join(tempfile.gettempdir(), f"queue-service-{os.urandom(12).hex()}")
+    _shared_folders = (os.path.join(root, str(number)) for number in itertools.count())
+    try:
+        yield
+    finally:
+        _shared_folders = None
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def _temporary() -> tuple[Engine, Dialect]:
+    if _shared_folders:
+        folder = next(_shared_folders)
+        os.makedirs(folder, 0o700, exist_ok=True)
+    else:
+        folder = tempfile.mkdtemp(prefix="queue-service-")
+    url = URL.create("sqlite", database=os.path.join(folder, "memory.db"))
+    dialect = SQLite(url, own_engine=True, durable=False)
+    if not _shared_folders:
+        weakref.finalize(dialect, _remove, folder, os.getpid())
+    return _create_engine(url, dialect), dialect
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
