@@ -17,7 +17,7 @@ from queue_service.outcomes import Requeue, SuspendQueue
 from queue_service.queues.functions import Function
 from queue_service.queues.payloads import Codec
 from queue_service.queues.workers import WorkerKeywords, WorkerOptions
-from queue_service.runner.claim import Claim, Served
+from queue_service.runner.claim import Claim, ServedQueue
 from queue_service.runner.dispatcher import QueueSpec
 from queue_service.runner.executor import Executor
 from queue_service.runner.loop import Runner
@@ -46,7 +46,7 @@ class BatchWorker(Executor):
         self, queue: str, backend: SQLBackend, catalog: Catalog, keywords: WorkerKeywords = _OPTIONS
     ) -> None:
         super().__init__(
-            Served(queue, backend, WorkerOptions(**keywords), is_async=False),
+            ServedQueue(queue, backend, WorkerOptions(**keywords), is_async=False),
             QueueSpec(queue, budget=inf if self.item_id else None, largest_claim=1, counted=False),
         )
         self._backend, self._database, self._catalog = backend, backend.database, catalog

@@ -2,7 +2,7 @@
 
 import click
 
-from queue_service.cli import admin, batch, items, mend, run, status, web
+from queue_service.cli import admin, batch, items, repair, run, status, web
 from queue_service.cli.common import SETTINGS, locator_options
 
 
@@ -12,10 +12,10 @@ from queue_service.cli.common import SETTINGS, locator_options
     commands=[
         *(run.cron, run.run, admin.migrate, admin.schedules, *batch.COMMANDS),
         *(status.status, status.health, web.web, items.enqueue, items.items, items.show),
-        *(mend.retry, mend.delete, mend.purge, mend.pause, mend.resume),
+        *(repair.retry, repair.delete, repair.purge, repair.pause, repair.resume),
     ],
 )
 @click.version_option(package_name="queue-service")
 @locator_options
 def main() -> None:
-    """Run, inspect and mend the queues, hooks and batches of an app."""
+    """Run, inspect and repair the queues, hooks and batches of an app."""

@@ -9,17 +9,17 @@ from queue_service import operations
 from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, duration, json_option, options, with_app
 from queue_service.cli.output import plain, print_json, print_table, say, shown
-from queue_service.operations.checkup import DEFAULT_PATIENCE
+from queue_service.operations.health_checks import DEFAULT_LIMIT
 
-_patience_option = partial(
+_limit_option = partial(
     click.option,
     type=duration,
-    default=f"{DEFAULT_PATIENCE.total_seconds() / 60:g}m",
+    default=f"{DEFAULT_LIMIT.total_seconds() / 60:g}m",
     show_default=True,
 )
 health_options = options(
-    _patience_option("--max-silence", help="How late a cron run or a hook may be."),
-    _patience_option("--max-wait", help="How long an item may wait."),
+    _limit_option("--max-silence", help="How late a cron run or a hook may be."),
+    _limit_option("--max-wait", help="How long an item may wait."),
 )
 
 

@@ -10,7 +10,7 @@ from queue_service.cron.timetables import Timetable
 from queue_service.queues.functions import Function
 from queue_service.queues.workers import WorkerOptions
 from queue_service.runner.calls import await_user
-from queue_service.runner.claim import Claim, Served
+from queue_service.runner.claim import Claim, ServedQueue
 from queue_service.runner.dispatcher import Pool, QueueSpec
 from queue_service.runner.executor import Executor
 from queue_service.runner.report import Report
@@ -28,7 +28,7 @@ class Hook(Executor):
         options: WorkerOptions,
         backend: Backend,
     ) -> None:
-        queue = Served(HOOK_QUEUES + name, backend, options, function.is_async)
+        queue = ServedQueue(HOOK_QUEUES + name, backend, options, function.is_async)
         super().__init__(queue, QueueSpec(queue.name, Pool.HOOKS, largest_claim=1, counted=False))
         self.name, self.timetable, self.zone = name, timetable, zone
         self._function = function

@@ -1,7 +1,7 @@
-"""Looking at a service and mending it. The commands and the web app are built on these."""
+"""Looking at a service and repairing it. The commands and the web app are built on these."""
 
-from queue_service.operations.checkup import Health, Problem, health
 from queue_service.operations.contents import delete, items, retry, show
+from queue_service.operations.health_checks import Health, Problem, health
 from queue_service.operations.overview import (
     Period,
     QueueStatus,

@@ -41,27 +41,27 @@ def items(
 
 def show(service: QueueService, item_id: int, *, queue: str | None = None) -> ItemInfo:
     """One item in any state. `queue` is needed only if two databases both have the id."""
-    (home,) = _locate(service, [item_id], queue)
-    for stored in home.backend.get_items([item_id]):
-        return ItemInfo.of(stored, home.codec)
+    (owner,) = _locate(service, [item_id], queue)
+    for stored in owner.backend.get_items([item_id]):
+        return ItemInfo.of(stored, owner.codec)
     raise _not_found([item_id], queue)
 
 
 def retry(service: QueueService, *ids: int, queue: str | None = None) -> int:
     """Queue failed items again. If any id is not a failed item's, none is retried."""
-    homes = _locate(service, ids, queue)
-    for states in homes.values():
+    by_queue = _locate(service, ids, queue)
+    for states in by_queue.values():
         for item_id, state in states.items():
             if state != "failed":
                 raise UsageError(f"Item {item_id} is {state}, and only a failed item is retried.")
-    return sum(home.retry_failed(*states) for home, states in homes.items())
+    return sum(owner.retry_failed(*states) for owner, states in by_queue.items())
 
 
 def delete(service: QueueService, *ids: int, queue: str | None = None) -> int:
     """Delete items in any state. If any id is unknown, none is deleted."""
     return sum(
-        home.backend.delete(home.name, some)
-        for home, states in _locate(service, ids, queue).items()
+        owner.backend.delete(owner.name, some)
+        for owner, states in _locate(service, ids, queue).items()
         for some in pages_of(list(states))
     )
 
@@ -73,7 +73,7 @@ def _locate(
     wanted = list(dict.fromkeys(check_integer(item_id, "The item id", 0) for item_id in ids))
     backends = service.registry.backends if queue is None else [service.queue(queue).backend]
     owners: dict[int, str] = {}
-    homes = {}
+    by_queue = {}
     for backend in backends:
         states: dict[str, dict[int, State]] = defaultdict(dict)
         for some in pages_of(wanted):
@@ -88,12 +88,12 @@ def _locate(
                     )
                 states[name][item_id] = item.state
         for name in states:
-            if (home := service.queue(name)).backend is backend:
-                homes[home] = states[name]
-    found = {item_id for held in homes.values() for item_id in held}
+            if (owner := service.queue(name)).backend is backend:
+                by_queue[owner] = states[name]
+    found = {item_id for held in by_queue.values() for item_id in held}
     if missing := [item_id for item_id in wanted if item_id not in found]:
         raise _not_found(missing, queue)
-    return homes
+    return by_queue
 
 
 def _not_found(ids: list[int], queue: str | None) -> NotFoundError:

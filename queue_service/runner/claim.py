@@ -30,8 +30,8 @@ _SLOW = 0.25
 CANCEL_TIME = 1.0
 
 
-class Served(NamedTuple):
-    """A queue as a claim needs to know it."""
+class ServedQueue(NamedTuple):
+    """A queue that a runner serves, with the options of its worker."""
 
     name: str
     backend: Backend
@@ -66,14 +66,18 @@ def attempt_label(token: int, item_id: int) -> int:
     return token ^ item_id
 
 
-def running_here(queue: Served) -> list["Claim"]:
-    return [claim for claim in _running.copy() if claim.queue[:2] == queue[:2]]
+def running_here(queue: ServedQueue) -> list["Claim"]:
+    return [
+        claim
+        for claim in _running.copy()
+        if claim.queue.name == queue.name and claim.queue.backend is queue.backend
+    ]
 
 
 class Claim:
     def __init__(
         self,
-        queue: Served,
+        queue: ServedQueue,
         result: ClaimResult,
         items: list[ClaimedItem],
         budget_end: float,

@@ -25,7 +25,7 @@ from queue_service.queues.functions import TRANSACTIONAL, Function
 from queue_service.queues.item import Item
 from queue_service.queues.workers import Around, Worker
 from queue_service.runner.calls import await_user, call_user
-from queue_service.runner.claim import Claim, Served
+from queue_service.runner.claim import Claim, ServedQueue
 from queue_service.runner.dispatcher import LARGEST_CLAIM, Pool, QueueSpec
 from queue_service.runner.report import Report
 from queue_service.runner.retries import killed_its_process, retry_or_fail
@@ -40,7 +40,7 @@ class Executor(ABC):
     #: If set, the only item of the queue that it runs.
     item_id: int | None = None
 
-    def __init__(self, queue: Served, spec: QueueSpec) -> None:
+    def __init__(self, queue: ServedQueue, spec: QueueSpec) -> None:
         self.queue, self.spec = queue, spec
 
     def execute(self, claim: Claim, item: ClaimedItem) -> Outcome:
@@ -128,7 +128,7 @@ class WorkerExecutor(Executor):
         # A limit counts leases, so such a queue claims only the items that start at once.
         largest = 1 if any(options.limits) or worker.adapter else LARGEST_CLAIM
         super().__init__(
-            Served(name, worker.backend, options, function.is_async),
+            ServedQueue(name, worker.backend, options, function.is_async),
             QueueSpec(name, pool, options.budget, largest, code=function.identity),
         )
         self._function, self._around = function, around

@@ -9,7 +9,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
@@ -30,7 +30,7 @@ from queue_service.runner.process_health import ProcessHealth
 from queue_service.runner.recording import Recording
 from queue_service.runner.recovery import Milestone, Supervision, recover
 from queue_service.runner.report import Report
-from queue_service.runner.slot_table import SlotTable, queue_hash
+from queue_service.runner.slot_table import SlotTable
 from queue_service.runner.slots import Slots
 
 log = logging.getLogger("queue_service")
@@ -64,21 +64,13 @@ class Runner:
         self._executors = {executor.queue.name: executor for executor in executors}
         self._forever, self._listen = options.forever, listen
         self._table, self._send = supervision.table, supervision.send
-        self._orphans = {
-            name: own
-            for name in (self._executors if supervision.orphans else ())
-            if (own := [o for o in supervision.orphans if o.status.queue_hash == queue_hash(name)])
-        }
-        earlier = supervision.earlier or Report()
-        spent = dict(earlier.spent)
-        for name, orphans in self._orphans.items():
-            spent[name] = spent.get(name, 0) + max(orphan.duration for orphan in orphans)
-        if options.items_limit is not None:
-            options = replace(options, items_limit=max(0, options.items_limit - earlier.started))
-        specs = [executor.spec for executor in executors]
-        hooks_first = not (options.forever or supervision.earlier)
+        self._orphans = supervision.orphans_of(self._executors)
         self._dispatcher = Dispatcher(
-            specs, options, monotonic, spent=spent, hooks_first=hooks_first
+            [executor.spec for executor in executors],
+            supervision.remaining(options),
+            monotonic,
+            spent=supervision.spent(self._orphans),
+            hooks_first=not (options.forever or supervision.earlier),
         )
         names: dict[Backend, list[str]] = {}
         for executor in executors:

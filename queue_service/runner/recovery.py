@@ -1,15 +1,16 @@
 """What a supervisor tells a new runner, and how that one cleans up after a runner that died."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 from queue_service.backends.records import ClaimedItem, Outcome
-from queue_service.runner.claim import PendingWrites, Served, attempt_label
+from queue_service.runner.claim import PendingWrites, ServedQueue, attempt_label
+from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
 from queue_service.runner.retries import interrupted, killed_its_process
-from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable
+from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable, queue_hash
 
 
 class Milestone(Enum):
@@ -40,8 +41,28 @@ class Supervision:
     #: What the earlier processes of this run have done, if it takes over from one.
     earlier: Report | None = None
 
+    def orphans_of(self, queues: Iterable[str]) -> dict[str, list[OrphanedClaim]]:
+        hashes = {orphan.status.queue_hash for orphan in self.orphans}
+        return {
+            name: [o for o in self.orphans if o.status.queue_hash == queue_hash(name)]
+            for name in queues
+            if hashes and queue_hash(name) in hashes
+        }
 
-def recover(queue: Served, orphans: Sequence[OrphanedClaim]) -> list[PendingWrites]:
+    def spent(self, orphans: Mapping[str, list[OrphanedClaim]]) -> dict[str, float]:
+        """The budget that each queue has used in this run, up to the death of its last runner."""
+        spent = dict(self.earlier.spent if self.earlier else {})
+        for name, own in orphans.items():
+            spent[name] = spent.get(name, 0) + max(orphan.duration for orphan in own)
+        return spent
+
+    def remaining(self, options: RunOptions) -> RunOptions:
+        if options.items_limit is None or self.earlier is None:
+            return options
+        return replace(options, items_limit=max(0, options.items_limit - self.earlier.started))
+
+
+def recover(queue: ServedQueue, orphans: Sequence[OrphanedClaim]) -> list[PendingWrites]:
     """Give each item that was running its outcome, and give the other items back."""
     writes = []
     for token in {orphan.status.token for orphan in orphans}:
@@ -58,7 +79,7 @@ def recover(queue: Served, orphans: Sequence[OrphanedClaim]) -> list[PendingWrit
     return writes
 
 
-def _outcome(queue: Served, orphan: OrphanedClaim, item: ClaimedItem) -> Outcome:
+def _outcome(queue: ServedQueue, orphan: OrphanedClaim, item: ClaimedItem) -> Outcome:
     if orphan.cause is Cause.CRASHED and orphan.status.isolated:
         return killed_its_process(queue.options, item, orphan.ending)
     return interrupted(queue.options, item, orphan.cause)

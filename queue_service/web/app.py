@@ -7,11 +7,11 @@ from flask import Flask, Response, g, render_template, request
 from werkzeug.exceptions import HTTPException
 
 from queue_service.errors import DatabaseError, NotFoundError, SetupError, UsageError
-from queue_service.operations.checkup import DEFAULT_PATIENCE
+from queue_service.operations.health_checks import DEFAULT_LIMIT
 from queue_service.service import QueueService
 from queue_service.times import Duration, seconds
 from queue_service.tracebacks import describe
-from queue_service.web import access, batches, machines, queues, schedules, templating
+from queue_service.web import access, api, batches, queues, schedules, templating
 from queue_service.web.settings import EXTENSION, Authorize, Settings
 
 log = logging.getLogger("queue_service")
@@ -32,8 +32,8 @@ def create_app(
     authorize: Authorize | None = None,
     token: str | None = None,
     cron_key: str | None = None,
-    max_silence: Duration = DEFAULT_PATIENCE,
-    max_wait: Duration = DEFAULT_PATIENCE,
+    max_silence: Duration = DEFAULT_LIMIT,
+    max_wait: Duration = DEFAULT_LIMIT,
     has_app: bool = True,
 ) -> Flask:
     """A WSGI app for any prefix. It admits whom `authorize(request)` admits, or who has `token`."""
@@ -54,7 +54,7 @@ def create_app(
     app.before_request(access.guard)
     app.after_request(_add_headers)
     app.register_error_handler(Exception, _error_page)
-    for module in (queues, schedules, batches, machines):
+    for module in (queues, schedules, batches, api):
         app.register_blueprint(module.pages)
     templating.install(app)
     return app

@@ -15,7 +15,7 @@ from queue_service.web.settings import service, settings
 pages = Blueprint("schedules", __name__)
 
 #: Seconds that a request waits for a hook. A longer one goes on in the background.
-_PATIENCE = 3.0
+_WAIT = 3.0
 
 
 @pages.get("/schedules")
@@ -32,7 +32,7 @@ def run() -> Response:
     # If this process ends first, the tick's lease lapses and the next cron run takes it.
     Thread(target=partial(_run_hook, service(), name, outcome), daemon=True).start()
     try:
-        report = outcome.result(_PATIENCE)
+        report = outcome.result(_WAIT)
     except TimeoutError:
         notice = f"{name} is running. Its result will show here."
     else:

@@ -45,7 +45,7 @@ def test_a_daemon_comes_back_to_a_backend_that_was_broken(site, service):
     site.write(f"""
         class Flaky(Queue):
             def claim_item(self, *arguments):
-                if not (HERE / "mended").exists():
+                if not (HERE / "repaired").exists():
                     raise ConnectionError("The broker is away.")
                 return super().claim_item(*arguments)
 
@@ -58,7 +58,7 @@ def test_a_daemon_comes_back_to_a_backend_that_was_broken(site, service):
     service.queue("plain").create_items(["plain"] * 20)
     service.queue("plain").create_item("plain", delay=1)
     assert len(set(site.wait_for_notes(21))) == 1
-    site.raise_flag("mended")
+    site.raise_flag("repaired")
     assert site.wait_for_notes(22)[-1] == "flaky"
 
 

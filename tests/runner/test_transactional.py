@@ -118,7 +118,9 @@ def test_no_kind_of_write_is_taken_for_a_read(service, engine, ledger, change, t
         assert connection.scalar(text(trace)) == 1
 
 
-def test_a_second_connection_from_the_lent_engine_is_refused_not_a_silent_rollback(service, ledger):
+def test_a_second_connection_from_the_workers_engine_is_refused_not_a_silent_rollback(
+    service, ledger
+):
     @service.worker("q")
     def work(n, connection):
         write(connection, n)
@@ -130,7 +132,7 @@ def test_a_second_connection_from_the_lent_engine_is_refused_not_a_silent_rollba
     assert (service.run_queues().processed, ledger()) == (1, [1])
 
 
-def test_a_workers_fork_never_writes_on_the_lent_connection(site, service, queue):
+def test_a_workers_fork_never_writes_on_its_connection(site, service, queue):
     site.write("""
         @service.worker("q")
         def work(n, session):
@@ -243,9 +245,9 @@ def test_writes_roll_back_if_the_lease_was_lost(service, url, ledger):
     @service.worker("q")
     def work(n, connection):
         rival.database.clock_offset = 10**9
-        thief = threading.Thread(target=lambda: taken.append(rival.queue("q").claim_item()))
-        thief.start()
-        thief.join()
+        rival_thread = threading.Thread(target=lambda: taken.append(rival.queue("q").claim_item()))
+        rival_thread.start()
+        rival_thread.join()
         write(connection, n)
 
     taken = []

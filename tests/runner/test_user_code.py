@@ -187,12 +187,12 @@ def test_a_worker_has_no_children_but_its_own(site, queue):
 
 
 @on_sqlite
-@pytest.mark.parametrize("victim", ["the runner", "the supervisor", "both", "a timeout"])
-def test_the_programs_of_an_item_end_when_it_is_killed(site, queue, victim):
+@pytest.mark.parametrize("target", ["the runner", "the supervisor", "both", "a timeout"])
+def test_the_programs_of_an_item_end_when_it_is_killed(site, queue, target):
     site.write(f"""
         import subprocess
 
-        @service.worker("q", max_attempts=1, timeout={1 if victim == "a timeout" else 99})
+        @service.worker("q", max_attempts=1, timeout={1 if target == "a timeout" else 99})
         def work(n):
             if not (HERE / "notes").exists():
                 shell = ["/bin/sh", "-c", "/bin/sleep 999 >/dev/null 2>&1 & echo $!"]
@@ -203,9 +203,9 @@ def test_the_programs_of_an_item_end_when_it_is_killed(site, queue, victim):
     queue.create_item(1)
     command = site.start("queue-cron", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     runner, *programs = (psutil.Process(int(pid)) for pid in site.wait_for_notes()[0].split())
-    if victim in ("the runner", "both"):
+    if target in ("the runner", "both"):
         runner.kill()
-    if victim in ("the supervisor", "both"):
+    if target in ("the supervisor", "both"):
         command.kill()
     assert wait_until(lambda: not any(map(is_alive, [runner, *programs])), timeout=10)
 

@@ -15,14 +15,14 @@ def report(title, soak):
     figures, broken = soak.run()
     click.echo(f"{title} ({time.monotonic() - began:.0f} s)")
     for name, number in figures.items():
-        click.echo(f"  {name:<17}{number:>9,}{'  BROKEN' * (name in broken)}")
+        click.echo(f"  {name:<19}{number:>9,}{'  BROKEN' * (name in broken)}")
     return broken
 
 
 @click.command(help=__doc__)
 @click.argument("backends", nargs=-1, type=click.Choice(BACKENDS))
 @click.option("--items", default=Soak.items, show_default=True)
-@click.option("--strikes", default=Soak.strikes, show_default=True, help="Kills and freezes.")
+@click.option("--faults", default=Soak.faults, show_default=True, help="Kills and freezes.")
 @click.option("--crashes", default=Soak.crashes, show_default=True, help="Of the server.")
 @click.option("--seed", default=Soak.seed, show_default=True)
 @click.option("--control/--no-control", default=True, help="Then show that the audit can fail.")

@@ -120,17 +120,17 @@ def raise_something_odd(item, connection):
         recurse()
 
 
-MISCHIEF = [fork, use_a_pool, start_programs, copy_the_databases, raise_something_odd]
-MISCHIEF += [swallow_a_database_error] * 4  # neighbours, so that they can deadlock
+MISBEHAVIOURS = [fork, use_a_pool, start_programs, copy_the_databases, raise_something_odd]
+MISBEHAVIOURS += [swallow_a_database_error] * 4  # neighbours, so that they can deadlock
 
 
-@service.worker("rough", **options)
-def rough(n, item, connection):
+@service.worker("misbehaving", **options)
+def misbehaving(n, item, connection):
     """Whatever it does in between, its two writes must be stored together, and once."""
-    lease = note_start("rough", n, item)
-    write(connection, "rough", n, lease)
-    MISCHIEF[n % len(MISCHIEF)](item, connection)
-    write(connection, "rough, second", n, lease)
+    lease = note_start("misbehaving", n, item)
+    write(connection, "misbehaving", n, lease)
+    MISBEHAVIOURS[n % len(MISBEHAVIOURS)](item, connection)
+    write(connection, "second write", n, lease)
 
 
 @service.cron(every=0.5, lease_time=LEASE_TIME, timeout=15)

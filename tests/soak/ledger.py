@@ -10,7 +10,7 @@ PLAIN_ITEM_TIME = 0.0005
 #: The guarantee: a fault repeats the running item and 20 ms of quick ones, in each slot it hits.
 REPEATS_PER_SLOT = 1 + round(0.02 / PLAIN_ITEM_TIME)
 PLAIN = ("plain", "apart")
-TRANSACTIONAL = ("transactional", "slow", "rough")
+TRANSACTIONAL = ("transactional", "slow", "misbehaving")
 QUEUES = PLAIN + TRANSACTIONAL
 
 
@@ -37,7 +37,7 @@ def audit(promises, engine, journal, stuck):
         rows = connection.execute(text("SELECT kind, n, lease FROM writes")).all()
     writes = Counter((kind, n) for kind, n, _ in rows)
     promised = {(kind, n) for kind in (*TRANSACTIONAL, "batch") for n in promises.numbers[kind]}
-    promised |= {("rough, second", n) for n in promises.numbers["rough"]}
+    promised |= {("second write", n) for n in promises.numbers["misbehaving"]}
 
     must_be_zero = {
         "lost": sum(not plain[kind, n] for kind in PLAIN for n in promises.numbers[kind]),
@@ -49,7 +49,7 @@ def audit(promises, engine, journal, stuck):
     }
     figures = {
         "items": sum(len(promises.numbers[kind]) for kind in QUEUES),
-        "rough items": len(promises.numbers["rough"]),
+        "misbehaving items": len(promises.numbers["misbehaving"]),
         "errors swallowed": sum(kind == "swallowed" for kind, _ in latest_lease),
         "batch rows": len(promises.numbers["batch"]),
         "ticks": sum(kind == "tick" for kind, _ in writes),

@@ -13,21 +13,21 @@ from sqlalchemy import NullPool, create_engine, text
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from queue_service import CommitUnknown, DatabaseUnavailable, QueueService
-from tests.soak.fleet import Fleet
 from tests.soak.ledger import LEASE_TIME, QUEUES, Promises, audit, backends
+from tests.soak.runners import Runners
 from tests.support.proxy import Proxy
 from tests.support.servers import SERVERS
 
 CHUNK = 100
 #: Seconds without progress after which whatever is left counts as stuck.
-PATIENCE = 120
+STUCK_AFTER = 120
 
 
 @dataclass
 class Soak:
     backend: str
     items: int = 200_000
-    strikes: int = 200
+    faults: int = 200
     crashes: int = 10
     seed: int = 1
     without_token_check: bool = False
@@ -46,10 +46,10 @@ class Soak:
                 for producer in producers:
                     producer.result()
             self._settle()
-            self._promises.slots_hit = self._fleet.slots_hit
+            self._promises.slots_hit = self._runners.slots_hit
             stuck = self._unfinished(failed=True)
             figures, broken = audit(self._promises, self._engine, self._journal, stuck)
-            return {**self._fleet.faults, **figures}, broken
+            return {**self._runners.faults, **figures}, broken
 
     def _set_up(self, stack):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -78,7 +78,7 @@ class Soak:
         log_path = Path(os.environ.get("SOAK_LOG", folder / "log"))
         log = stack.enter_context(log_path.open("a"))
         self._chance = random.Random(self.seed)
-        self._fleet = stack.enter_context(Fleet(environments, log, self._chance))
+        self._runners = stack.enter_context(Runners(environments, log, self._chance))
 
     def _start_batch(self):
         @self._service.operation
@@ -91,19 +91,19 @@ class Soak:
         self._promises.numbers["batch"] = set(range(count))
 
     def _break_things(self):
-        crash_at = {self.strikes * (2 * n + 1) // (2 * self.crashes) for n in range(self.crashes)}
-        for strike in range(self.strikes):
-            self._progress = (strike + 1) / self.strikes
-            self._fleet.work_for(self._chance.uniform(0.3, 0.9))
-            self._wait(self._fleet.strike)
-            if self._server and strike in crash_at:
+        crash_at = {self.faults * (2 * n + 1) // (2 * self.crashes) for n in range(self.crashes)}
+        for fault in range(self.faults):
+            self._progress = (fault + 1) / self.faults
+            self._runners.work_for(self._chance.uniform(0.3, 0.9))
+            self._wait(self._runners.cause_fault)
+            if self._server and fault in crash_at:
                 self._server.crash()
                 self._server.start()
-                self._fleet.count("server crashes", runners=4)
-            elif self._proxy and strike % 8 == 3:
-                silence = strike % 16 == 3
+                self._runners.count("server crashes", runners=4)
+            elif self._proxy and fault % 8 == 3:
+                silence = fault % 16 == 3
                 self._proxy.silence() if silence else self._proxy.cut()
-                self._fleet.count("links silenced" if silence else "links cut", runners=2)
+                self._runners.count("links silenced" if silence else "links cut", runners=2)
 
     def _produce(self, name):
         """Items come in step with the faults, so that every fault meets work."""
@@ -112,8 +112,8 @@ class Soak:
             "plain": (3 * fifth, CHUNK),
             "apart": (fifth, CHUNK),
             "transactional": (fifth, CHUNK),
-            "slow": (self.strikes, 1),
-            "rough": (9 * self.strikes, 9),
+            "slow": (self.faults, 1),
+            "misbehaving": (9 * self.faults, 9),
         }[name]
         queue, made, number = self._service.queue(name), self._promises.numbers[name], 0
         while len(made) < total and not self._over:
@@ -150,11 +150,11 @@ class Soak:
     def _settle(self):
         left = self._unfinished(failed=False)
         while left and self._wait(lambda left=left: self._unfinished(failed=False) < left):
-            self._fleet.work_for(2)  # counting is costly, and would slow the runners down
+            self._runners.work_for(2)  # counting is costly, and would slow the runners down
             left = self._unfinished(failed=False)
 
     def _wait(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + STUCK_AFTER
         while not (met := condition()) and time.monotonic() < deadline:
-            self._fleet.work_for(0.25)
+            self._runners.work_for(0.25)
         return met

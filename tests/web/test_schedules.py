@@ -9,7 +9,7 @@ pytestmark = pytest.mark.only("sqlite")
 
 
 def test_run_now_runs_that_hook_alone_and_shows_its_result(service, operator, monkeypatch):
-    monkeypatch.setattr(schedules, "_PATIENCE", 60)
+    monkeypatch.setattr(schedules, "_WAIT", 60)
     ran = []
     service.cron("@yearly", name="fine")(lambda: ran.append("fine"))
     service.cron("@yearly", name="broken")(lambda: 1 / 0)
@@ -23,7 +23,7 @@ def test_run_now_runs_that_hook_alone_and_shows_its_result(service, operator, mo
 
 
 def test_a_long_hook_does_not_hold_up_the_request(service, operator, monkeypatch):
-    monkeypatch.setattr(schedules, "_PATIENCE", 0.01)
+    monkeypatch.setattr(schedules, "_WAIT", 0.01)
     go = threading.Event()
     service.cron("@yearly", name="slow")(lambda: go.wait())
     before = set(threading.enumerate())

@@ -1,4 +1,4 @@
-"""The runners of a soak, and the faults that befall them."""
+"""The runners of a soak, and the faults that we cause in them."""
 
 import os
 import signal
@@ -31,12 +31,12 @@ class Runner:
         self._command = [BIN / program, *arguments, f"--threads={THREADS}", "--app=tests.soak.app"]
         self._options = {"env": environment, "cwd": ROOT, "stdout": log, "stderr": log}
         self.process = None
-        self.thaw_at = None
+        self.resume_at = None
 
-    def tend(self):
-        if self.thaw_at and time.monotonic() > self.thaw_at:
+    def restart_ended(self):
+        if self.resume_at and time.monotonic() > self.resume_at:
             self.signal(signal.SIGCONT)
-            self.thaw_at = None
+            self.resume_at = None
         if self.process is None or self.process.poll() is not None:
             self.process = subprocess.Popen(self._command, start_new_session=True, **self._options)
 
@@ -51,10 +51,10 @@ class Runner:
         return []
 
     def is_at_work(self):
-        return not self.thaw_at and bool(self.children())
+        return not self.resume_at and bool(self.children())
 
 
-class Fleet:
+class Runners:
     def __init__(self, environments, log, chance):
         self.runners = [Runner(c, e, log) for c, e in zip(COMMANDS, environments, strict=True)]
         self.faults = Counter()
@@ -62,7 +62,7 @@ class Fleet:
         self._chance = chance
 
     def __enter__(self):
-        self.tend()
+        self.restart_ended()
         return self
 
     def __exit__(self, *_):
@@ -70,30 +70,30 @@ class Fleet:
             runner.signal(signal.SIGKILL)
             runner.process.wait()
 
-    def tend(self):
+    def restart_ended(self):
         for runner in self.runners:
-            runner.tend()
+            runner.restart_ended()
 
     def work_for(self, seconds):
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            self.tend()
+            self.restart_ended()
             time.sleep(0.05)
 
-    def strike(self):
+    def cause_fault(self):
         """Kill or freeze a runner that is at work. Return whether there was one."""
-        victims = [runner for runner in self.runners if runner.is_at_work()]
-        if not victims:
+        targets = [runner for runner in self.runners if runner.is_at_work()]
+        if not targets:
             return False
-        victim, fault = self._chance.choice(victims), self._chance.choice(["kills", "freezes"])
+        target, fault = self._chance.choice(targets), self._chance.choice(["kills", "freezes"])
         if fault == "freezes":
-            victim.signal(signal.SIGSTOP)
-            victim.thaw_at = time.monotonic() + self._chance.uniform(1.2, 2.2) * LEASE_TIME
+            target.signal(signal.SIGSTOP)
+            target.resume_at = time.monotonic() + self._chance.uniform(1.2, 2.2) * LEASE_TIME
         elif self._chance.random() < 0.5:
-            victim.signal(signal.SIGKILL)
+            target.signal(signal.SIGKILL)
         else:
             with suppress(psutil.Error, IndexError):
-                self._chance.choice(victim.children()).kill()
+                self._chance.choice(target.children()).kill()
         self.count(fault, runners=1)
         return True
 

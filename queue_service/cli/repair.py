@@ -47,13 +47,13 @@ def purge(locator: Locator, queue: str, only_failed: bool, yes: bool, as_json: b
     """Delete every item of a queue, failed ones too. It asks first."""
     target = locator.service().queue(queue)
     if not yes:
-        doomed = {"failed item": target.stats().failed}
+        counts = {"failed item": target.stats().failed}
         if not only_failed:
-            doomed = {"queued item": target.number_of_items(), **doomed}
-        if not any(doomed.values()):
+            counts = {"queued item": target.number_of_items(), **counts}
+        if not any(counts.values()):
             _report("deleted", 0, as_json)
             return
-        what = " and ".join(counted(number, noun) for noun, number in doomed.items())
+        what = " and ".join(counted(number, noun) for noun, number in counts.items())
         click.confirm(plain(f"Delete {what} of {queue!r} for good?"), abort=True, err=True)
     number = target.discard_failed(everything=True) if only_failed else target.purge()
     _report("deleted", number, as_json)

@@ -12,7 +12,7 @@ from queue_service.runner.report import Report
 from queue_service.web.access import matches, refusal, self_guarded
 from queue_service.web.settings import service, settings
 
-pages = Blueprint("machines", __name__)
+pages = Blueprint("api", __name__)
 
 #: Seconds after which a run starts no item. Proxies and cron services commonly give up at 30.
 _TIME_LIMIT = 20

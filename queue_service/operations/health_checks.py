@@ -11,7 +11,7 @@ from queue_service.times import Duration, from_stamp, seconds, spoken
 from queue_service.tracebacks import headline
 
 #: Long enough for a site whose only crontab line is hourly.
-DEFAULT_PATIENCE = timedelta(minutes=90)
+DEFAULT_LIMIT = timedelta(minutes=90)
 #: Without the app, a failure this old may be that of a hook which has since been removed.
 _FORGOTTEN_AFTER = timedelta(days=1)
 
@@ -35,8 +35,8 @@ class Health:
 def health(
     service: QueueService,
     *,
-    max_silence: Duration = DEFAULT_PATIENCE,
-    max_wait: Duration = DEFAULT_PATIENCE,
+    max_silence: Duration = DEFAULT_LIMIT,
+    max_wait: Duration = DEFAULT_LIMIT,
     has_app: bool = True,
 ) -> Health:
     """`max_silence` is how late a run or a tick may be, and `max_wait` how long an item waits."""
