@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 help:
 	@echo "make demo       run the subscription job on 10,000 subscribers"
-	@echo "make test       test on SQLite, and on PostgreSQL and MariaDB if they are installed"
+	@echo "make test       test on SQLite, and on PostgreSQL, MariaDB and beanstalkd if installed"
 	@echo "make lint       check style, types and imports"
 	@echo "make benchmark  time queue-service beside its peers, in about twenty minutes"
 	@echo "make soak       work for a long time while processes and servers are killed"
@@ -47,5 +47,5 @@ neighbours:
 	@touch $@
 
 .venv/has-%: pyproject.toml .venv/has-pip
-	$(INSTALL) --editable ".[asyncio,mysql,postgresql,web]" --group $*
+	$(INSTALL) --editable ".[asyncio,beanstalkd,mysql,postgresql,web]" --group $*
 	@touch $@
