@@ -68,8 +68,7 @@ class QueueService:
             return SQLBackend(Database(target, auto_migrate=auto_migrate))
 
         target = _file_beside_caller() if database is None else database
-        self.database = Database(target, auto_migrate=auto_migrate)
-        self.database.lender.session_factory = session_factory
+        self.database = Database(target, auto_migrate=auto_migrate, session_factory=session_factory)
         self.backend = SQLBackend(self.database)
         others = {
             name: other if isinstance(other, type) else open_backend(other)

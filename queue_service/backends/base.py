@@ -63,7 +63,7 @@ class WorkerTransaction(Protocol):
 
     def __exit__(self, *details: Any) -> None: ...
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """From any thread, stop its query and free its locks. It can then never commit."""
 
 

@@ -88,7 +88,7 @@ class Chunk:
             at.walk = Walk(cursor, total, _FEW)
         self._walk = walk = at.walk
         limit = step.replay.rows if step.replay else walk.chunk
-        step.lent.expected_length = target
+        step.lent.expect_duration(target)
         began = monotonic()
         page = self._without_visited(self._source.read(around, walk.cursor, limit))
         self._read_at = monotonic()

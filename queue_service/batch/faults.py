@@ -1,7 +1,7 @@
 """What to make of an exception in a step."""
 
 from queue_service.backends.sql.database import Database
-from queue_service.backends.sql.dialects.base import Trouble
+from queue_service.backends.sql.errors import ErrorKind
 from queue_service.batch.sources import SourceError
 from queue_service.errors import DatabaseUnavailable
 from queue_service.outcomes import Fail
@@ -19,6 +19,6 @@ def explain(error: BaseException) -> str:
 def is_passing(database: Database, error: BaseException) -> bool:
     """Whether a deadlock or an outage lies behind the error, so that the step is worth a retry."""
     return any(
-        isinstance(one, DatabaseUnavailable) or database.trouble(one) is not Trouble.OTHER
+        isinstance(one, DatabaseUnavailable) or database.error_kind(one) is not ErrorKind.OTHER
         for one in related(error)
     )

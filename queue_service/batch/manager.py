@@ -8,7 +8,7 @@ from queue_service.backends.sql import batch_entries, batches
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.batch_entries import ERRORS, Series
 from queue_service.backends.sql.batches import StoredBatch
-from queue_service.backends.sql.database import RUNNER_PATIENCE
+from queue_service.backends.sql.database import RUNNER_TIMEOUT
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.batch import results
 from queue_service.batch.catalog import Catalog
@@ -102,11 +102,11 @@ class BatchManager:
         database, until = self.database, monotonic() + _PRUNING_TIME
         with suppress(DatabaseBusy):
             old = database.read(
-                lambda tx: batches.older_than(tx, _KEPT_FOR, 1000), patience=RUNNER_PATIENCE
+                lambda tx: batches.older_than(tx, _KEPT_FOR, 1000), timeout=RUNNER_TIMEOUT
             )
             while old and monotonic() < until:
-                database.dialect.make_way()
-                if database.write(lambda tx: _prune_some(tx, old[-1]), patience=RUNNER_PATIENCE):
+                database.yield_to_app()
+                if database.write(lambda tx: _prune_some(tx, old[-1]), timeout=RUNNER_TIMEOUT):
                     old.pop()
 
 

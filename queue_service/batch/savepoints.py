@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from queue_service.backends.sql.lent import LentTransaction
+from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session, SessionTransaction
 
 
 class Savepoints:
-    def __init__(self, lent: LentTransaction) -> None:
+    def __init__(self, lent: SQLWorkerTransaction) -> None:
         self._lent = lent
         self._session: Session | None = None
 
@@ -77,5 +77,5 @@ class Savepoints:
         if self._session:
             self._session.rollback()
         self._lent.connection.rollback()
-        self._lent.restore()  # SQLAlchemy sends no rollback after a commit that failed
+        self._lent.rollback()  # SQLAlchemy sends no rollback after a commit that failed
         self.watch()

@@ -10,8 +10,8 @@ from time import monotonic
 import msgspec
 
 from queue_service.backends.sql.batch_entries import ERRORS, RESULTS, VISITED
-from queue_service.backends.sql.lent import LentTransaction
 from queue_service.backends.sql.transaction import Transaction
+from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.chunk import Chunk, ChunkEnded, Replay
 from queue_service.batch.context import Context
@@ -33,7 +33,7 @@ _Mark = tuple[int, int, int, bytes]
 
 class Step:
     def __init__(
-        self, course: Course, catalog: Catalog, lent: LentTransaction, replay: Replay | None
+        self, course: Course, catalog: Catalog, lent: SQLWorkerTransaction, replay: Replay | None
     ) -> None:
         self.course, self.catalog, self.lent, self.replay = course, catalog, lent, replay
         self.began = monotonic()

@@ -7,8 +7,8 @@ from typing import cast
 from queue_service.backends.records import COMMITTED, Action, Outcome
 from queue_service.backends.sql import finish
 from queue_service.backends.sql.backend import SQLBackend
-from queue_service.backends.sql.lent import LentTransaction
 from queue_service.backends.sql.transaction import Transaction
+from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.chunk import Replay
 from queue_service.batch.course import Course
@@ -69,7 +69,7 @@ class Turn:
     def _try(
         self, function: Operation | Function, catalog: Catalog, replay: Replay | None
     ) -> Replay | None:
-        with cast(LentTransaction, self._claim.begin(self._item_id)) as lent:
+        with cast(SQLWorkerTransaction, self._claim.begin(self._item_id)) as lent:
             step = Step(self.course, catalog, lent, replay)
             if isinstance(function, Function):
                 step.call_back(function)

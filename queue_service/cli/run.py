@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from queue_service.backends.sql.urls import sharing_memory
+from queue_service.backends.memory import sharing_memory
 from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, SETTINGS, duration, options, size, with_app
 from queue_service.cli.output import complain, log_to_stderr, plain, say

@@ -8,7 +8,7 @@ from typing import Any
 
 from queue_service.backends.sql import enqueue, failures, finish, hooks
 from queue_service.backends.sql.backend import SQLBackend
-from queue_service.backends.sql.database import RUNNER_PATIENCE
+from queue_service.backends.sql.database import RUNNER_TIMEOUT
 from queue_service.backends.sql.hooks import HookState
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.cron.hook import Hook
@@ -89,7 +89,7 @@ class Crontab:
             always = main_run and isinstance(hook.timetable, EachRun)
             if always or last is None or hook.timetable.next_after(last, now) <= now:
                 fire = partial(_fire_if_due, hook=hook, always=always)
-                last = self._database.write(fire, patience=RUNNER_PATIENCE)
+                last = self._database.write(fire, timeout=RUNNER_TIMEOUT)
             upcoming.append(hook.timetable.next_after(last, now))
         return (min(upcoming) - self._database.read(Transaction.now)) / SECOND if upcoming else 3600
 
@@ -112,9 +112,7 @@ class Crontab:
         return self._database.read(hooks.states)
 
     def _read(self) -> tuple[int, dict[str, HookState]]:
-        return self._database.read(
-            lambda tx: (tx.now(), hooks.states(tx)), patience=RUNNER_PATIENCE
-        )
+        return self._database.read(lambda tx: (tx.now(), hooks.states(tx)), timeout=RUNNER_TIMEOUT)
 
 
 def _timetable(schedule: str | None, every: Duration | None, zone: tzinfo) -> Timetable:

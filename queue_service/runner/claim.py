@@ -254,7 +254,7 @@ class Claim:
     def cut_transaction(self) -> None:
         """The worker's transaction can no longer commit, so free its locks."""
         if transaction := self.transaction:
-            threading.Thread(target=transaction.cut, daemon=True).start()
+            threading.Thread(target=transaction.abort, daemon=True).start()
 
     def _note_renewal(self, asked_at: float) -> None:
         lease_time = self._status.lease_time

@@ -25,10 +25,10 @@ from queue_service.backends.records import (
     Totals,
 )
 from queue_service.backends.sql import claim, enqueue, failures, finish, history, listings, queues
-from queue_service.backends.sql.database import PATIENCE, RUNNER_PATIENCE, Database
+from queue_service.backends.sql.database import CALL_TIMEOUT, RUNNER_TIMEOUT, Database
 from queue_service.backends.sql.dialects.sqlite import SQLite
-from queue_service.backends.sql.lent import LentTransaction
 from queue_service.backends.sql.transaction import Transaction
+from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.errors import LeaseLost, SetupError, UsageError
 from queue_service.times import micros
 
@@ -107,7 +107,7 @@ class SQLBackend(Backend):
         return self.database.write(
             lambda tx: finish.record(tx, changes),
             one_statement=by_hand and [c.outcome.action for c in changes] == [Action.DONE],
-            patience=PATIENCE if by_hand else RUNNER_PATIENCE,
+            timeout=CALL_TIMEOUT if by_hand else RUNNER_TIMEOUT,
         )
 
     def record_and_claim(
@@ -120,8 +120,8 @@ class SQLBackend(Backend):
             results = {request.queue: claim.claim(tx, request) for request in in_order}
             return matched, [results[request.queue] for request in requests]
 
-        self.database.dialect.make_way()
-        return self.database.write(work, patience=RUNNER_PATIENCE)
+        self.database.yield_to_app()
+        return self.database.write(work, timeout=RUNNER_TIMEOUT)
 
     def held_items(
         self, queue: str, token: int, running: list[int], lease_time: float
@@ -133,10 +133,10 @@ class SQLBackend(Backend):
     def expect_sessions(self) -> None:
         self.database.dialect.expect_app()
 
-    def begin(self, timeout: float, label: int) -> LentTransaction:
-        return LentTransaction(self.database, timeout, label)
+    def begin(self, timeout: float, label: int) -> SQLWorkerTransaction:
+        return SQLWorkerTransaction(self.database, timeout, label)
 
-    def commit(self, transaction: LentTransaction, change: Change) -> bool:
+    def commit(self, transaction: SQLWorkerTransaction, change: Change) -> bool:
         def end_item(tx: Transaction) -> None:
             if not all(finish.record(tx, [change])):
                 raise LeaseLost
@@ -153,7 +153,7 @@ class SQLBackend(Backend):
     def open_queues(self, names: list[str]) -> dict[str, int]:
         served = self._read_for_runner(lambda tx: queues.last_served(tx, names))
         if new := set(names).difference(served):
-            self.database.write(lambda tx: queues.create(tx, new), patience=RUNNER_PATIENCE)
+            self.database.write(lambda tx: queues.create(tx, new), timeout=RUNNER_TIMEOUT)
         return served
 
     def poll(self, names: list[str]) -> dict[str, float]:
@@ -162,7 +162,7 @@ class SQLBackend(Backend):
     def listen(self, notify: Callable[[list[str]], None], stopped: threading.Event) -> None:
         while not stopped.is_set():
             with suppress(Exception):  # The runner reports outages, and finds items by polling.
-                link = self.database.connect(RUNNER_PATIENCE)
+                link = self.database.connect(RUNNER_TIMEOUT)
                 try:
                     can_notify = False
                     for names in self.database.dialect.listen(link):
@@ -198,7 +198,7 @@ class SQLBackend(Backend):
         return self.database.read(lambda tx: listings.fetch(tx, ids, cut)) if ids else []
 
     def retry_failed(self, queue: str, ids: list[int]) -> int:
-        return self._write_in_turn(lambda tx: failures.retry(tx, queue, ids))
+        return self._write_in_background(lambda tx: failures.retry(tx, queue, ids))
 
     def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:
         def delete(tx: Transaction) -> int:
@@ -207,12 +207,12 @@ class SQLBackend(Backend):
             queued = [] if only_failed else [n for n in ids if n not in failed]
             return finish.end_items(tx, queued) + failures.discard(tx, queue, ids)
 
-        return self._write_in_turn(delete)
+        return self._write_in_background(delete)
 
     def purge(self, queue: str) -> int:
         total, last = 0, _PURGE_STEP
         while last == _PURGE_STEP:
-            last = self._write_in_turn(lambda tx: finish.end_some(tx, queue, _PURGE_STEP))
+            last = self._write_in_background(lambda tx: finish.end_some(tx, queue, _PURGE_STEP))
             total += last
         return total
 
@@ -232,7 +232,7 @@ class SQLBackend(Backend):
     # These are not part of the protocol, because only the service's own database is asked.
 
     def note_run(self, kinds: list[str]) -> None:
-        self.database.write(lambda tx: history.note_run(tx, kinds), patience=RUNNER_PATIENCE)
+        self.database.write(lambda tx: history.note_run(tx, kinds), timeout=RUNNER_TIMEOUT)
 
     def last_runs(self) -> dict[str, int]:
         return self.database.read(history.last_runs)
@@ -241,8 +241,8 @@ class SQLBackend(Backend):
         self.database.write(queues.clear_all_tables)
 
     def _read_for_runner(self, work: Callable[[Transaction], T]) -> T:
-        return self.database.read(work, patience=RUNNER_PATIENCE)
+        return self.database.read(work, timeout=RUNNER_TIMEOUT)
 
-    def _write_in_turn(self, work: Callable[[Transaction], T]) -> T:
-        self.database.dialect.make_way()
+    def _write_in_background(self, work: Callable[[Transaction], T]) -> T:
+        self.database.yield_to_app()
         return self.database.write(work)

@@ -113,7 +113,7 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
     if (paused_until or 0) > now:
         return ClaimResult(paused_for=(paused_until - now) / SECOND)
     if due is not None:
-        if not (request.by_hand or waited) and tx.database.dialect.just_stalled():
+        if not (request.by_hand or waited) and tx.dialect.just_stalled():
             return ClaimResult(wait=_RENEWAL_TIME, bookmark=_Bookmark(waited_for_renewals=True))
         if ids := tx.column(_DUE, name=name, now=now):
             tx.run(_WAKE, ids=ids)

@@ -12,11 +12,12 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
 from queue_service.backends.sql import joining, schema, urls
-from queue_service.backends.sql.dialects.base import ABANDONED_AFTER, Trouble
+from queue_service.backends.sql.dialects.base import ABANDONED_AFTER
+from queue_service.backends.sql.errors import ErrorKind
 from queue_service.backends.sql.lender import Lender
-from queue_service.backends.sql.lent import LentTransaction
 from queue_service.backends.sql.links import Link, Links
 from queue_service.backends.sql.transaction import JoinedTransaction, OwnTransaction, Transaction
+from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.errors import (
     CommitUnknown,
     DatabaseBusy,
@@ -29,9 +30,9 @@ T = TypeVar("T")
 Work = Callable[[Transaction], T]
 
 #: Seconds that a call waits for a lock, or for a server to answer one statement.
-PATIENCE = 30.0
+CALL_TIMEOUT = 30.0
 #: The same for a runner, which has leases to keep and can try again.
-RUNNER_PATIENCE = 4.0
+RUNNER_TIMEOUT = 4.0
 _LONGEST_UPGRADE = 3600.0
 
 
@@ -42,13 +43,16 @@ class _Mode(Enum):
 
 
 class Database:
-    def __init__(self, target: urls.Target, *, auto_migrate: bool = True) -> None:
+    def __init__(
+        self, target: urls.Target, *, auto_migrate: bool = True, session_factory: Any = None
+    ) -> None:
         self.engine, self.dialect = urls.resolve(target)
         self.links = Links(self.engine, self.dialect)
         # Whatever the user's code sets on a server's connection must not reach our own queries.
         shared = self.dialect.single_writer
         self._links_to_lend = self.links if shared else Links(self.engine, self.dialect)
         self.lender = Lender(self)
+        self.lender.session_factory = session_factory
         #: Microseconds added to the database's clock. Only tests move it.
         self.clock_offset = 0
         self._auto_migrate = auto_migrate
@@ -76,17 +80,22 @@ class Database:
             return False
         if other.engine not in self._sameness:
             ours, theirs = (
-                each._run(lambda tx: tx.send(self.dialect.identity).rows[0], _Mode.READ, PATIENCE)
+                each._run(
+                    lambda tx: tx.send(self.dialect.identity).rows[0], _Mode.READ, CALL_TIMEOUT
+                )
                 for each in (self, other)
             )
             self._sameness[other.engine] = ours == theirs
         return self._sameness[other.engine]
 
+    def yield_to_app(self, expected: float = 0) -> None:
+        self.dialect.make_way(expected)
+
     def terminate(self, label: int) -> None:
         """Try to end the lent transaction with this label, and its query, in any process."""
         if not self.dialect.single_writer:
             with suppress(DatabaseError):
-                self._run(lambda tx: self.dialect.terminate(tx, label), _Mode.READ, RUNNER_PATIENCE)
+                self._run(lambda tx: self.dialect.terminate(tx, label), _Mode.READ, RUNNER_TIMEOUT)
 
     def retarget(self, target: urls.Target) -> Callable[[], None]:
         """For tests: become another database in place, until the returned function is called."""
@@ -100,13 +109,13 @@ class Database:
 
         return restore
 
-    def read(self, work: Work[T], *, patience: float = PATIENCE) -> T:
+    def read(self, work: Work[T], *, timeout: float = CALL_TIMEOUT) -> T:
         """Run queries, each of which sees what is committed at that moment."""
         lent = self.lender.current()
         if lent and lent.begun:
             return lent.run(work)
-        self.prepare(patience)
-        return self._run(work, _Mode.READ, patience)
+        self.prepare(timeout)
+        return self._run(work, _Mode.READ, timeout)
 
     def read_uncommitted(self, work: Work[T]) -> T:
         """Run one query that also sees what open transactions have written."""
@@ -115,7 +124,7 @@ class Database:
             tx.send("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
             return work(tx)
 
-        return self._run(dirty, _Mode.READ, PATIENCE)
+        return self._run(dirty, _Mode.READ, CALL_TIMEOUT)
 
     def write(
         self,
@@ -124,7 +133,7 @@ class Database:
         connection: Any = None,
         one_statement: bool = False,
         several_writes: bool = False,
-        patience: float = PATIENCE,
+        timeout: float = CALL_TIMEOUT,
     ) -> T:
         """Run `work` in the caller's transaction, the running worker's, or a new one.
 
@@ -139,15 +148,15 @@ class Database:
                 return joining.join(self, connection, work, several_writes)
         if lent:
             return lent.run(work)
-        self.prepare(patience)
-        return self._run(work, _Mode.STATEMENT if one_statement else _Mode.TRANSACTION, patience)
+        self.prepare(timeout)
+        return self._run(work, _Mode.STATEMENT if one_statement else _Mode.TRANSACTION, timeout)
 
-    def prepare(self, patience: float = PATIENCE) -> None:
+    def prepare(self, timeout: float = CALL_TIMEOUT) -> None:
         """Make sure of the schema, once."""
         if self.dialect.has_moved():
             self.ready = False
         if not self.ready:
-            if not self._run(schema.is_current, _Mode.READ, patience):
+            if not self._run(schema.is_current, _Mode.READ, timeout):
                 self.require_auto_migrate()
                 self.migrate()
             self.ready = True
@@ -161,9 +170,9 @@ class Database:
     @contextmanager
     def altering_schema(self) -> Iterator[Connection]:
         """A connection in a transaction that no other upgrade runs beside."""
-        self._run(lambda tx: None, _Mode.READ, PATIENCE)  # the driver learns the server's version
+        self._run(lambda tx: None, _Mode.READ, CALL_TIMEOUT)
         try:
-            with LentTransaction(self, _LONGEST_UPGRADE) as lent:
+            with SQLWorkerTransaction(self, _LONGEST_UPGRADE) as lent:
                 with self.dialect.schema_lock(lent.connection):
                     yield lent.connection
                 lent.commit(lambda tx: None)
@@ -176,50 +185,50 @@ class Database:
                 f"The schema in {self} is missing or out of date. Run: queue-service migrate"
             )
 
-    def trouble(self, error: BaseException) -> Trouble:
+    def error_kind(self, error: BaseException) -> ErrorKind:
         """What kind of database error this is, raw or wrapped by SQLAlchemy."""
         cause = error.orig if isinstance(error, DBAPIError) else error
         if isinstance(cause, self._driver_error):
             return self.dialect.classify(cause)
-        return Trouble.OTHER
+        return ErrorKind.OTHER
 
     def explain(self, error: Exception, *, committing: bool = False) -> DatabaseError:
         """Our own error for a driver's."""
         said = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-        match self.trouble(error):
-            case Trouble.CONTENDED:
+        match self.error_kind(error):
+            case ErrorKind.CONTENDED:
                 return DatabaseBusy(
                     f"{self} stayed locked ({said}). If your own transaction holds the lock,"
                     " pass it as connection=."
                 )
-            case Trouble.FULL:
+            case ErrorKind.FULL:
                 return DatabaseUnavailable(
                     f"{self} cannot be written ({said}). Its disk may be full: make room."
                 )
-            case Trouble.READ_ONLY:
+            case ErrorKind.READ_ONLY:
                 return DatabaseUnavailable(
                     f"{self} is read-only ({said}). Wait for its failover to end, or name the"
                     " primary in the URL."
                 )
-            case Trouble.LOST if committing:
+            case ErrorKind.LOST if committing:
                 return CommitUnknown(
                     f"Lost {self} during a commit ({said}), which may have happened. Check before"
                     " you repeat it, or enqueue with a key."
                 )
-            case Trouble.LOST:
+            case ErrorKind.LOST:
                 return self._unreachable(said)
         self.ready = False  # in case the tables were dropped
         return DatabaseError(f"{self} refused a statement: {said}")
 
-    def connect(self, patience: float, *, to_lend: bool = False) -> Link:
+    def connect(self, timeout: float, *, to_lend: bool = False) -> Link:
         try:
-            return (self._links_to_lend if to_lend else self.links).take(patience)
+            return (self._links_to_lend if to_lend else self.links).take(timeout)
         except TimeoutError:
-            raise self._unreachable(f"no answer in {patience:g} s") from None
+            raise self._unreachable(f"no answer in {timeout:g} s") from None
         except TypeError as error:
             raise self._bad_option(error) from None
         except (self._driver_error, DBAPIError) as error:
-            if self.trouble(error) in (Trouble.CONTENDED, Trouble.FULL):
+            if self.error_kind(error) in (ErrorKind.CONTENDED, ErrorKind.FULL):
                 raise self.explain(error) from None
             if "invalid connection option" in str(error):
                 raise self._bad_option(error) from None
@@ -227,10 +236,10 @@ class Database:
 
     def begin_lent(self, longest: float, expected: float, label: int) -> Link:
         """A link in a new transaction, with the turn to write. The borrower ends both."""
-        return self._retry(lambda: self._begin_lent(longest, expected, label), PATIENCE)
+        return self._retry(lambda: self._begin_lent(longest, expected, label), CALL_TIMEOUT)
 
     def _begin_lent(self, longest: float, expected: float, label: int) -> Link:
-        link = self.connect(RUNNER_PATIENCE, to_lend=True)
+        link = self.connect(RUNNER_TIMEOUT, to_lend=True)
         link.label, link.may_have_moved = label, False
         try:
             self.dialect.make_way(expected)
@@ -245,7 +254,7 @@ class Database:
             if isinstance(error, self._driver_error):
                 raise self.explain(error) from None
             raise
-        link.patience = PATIENCE
+        link.timeout = CALL_TIMEOUT
         return link
 
     def abandon(
@@ -254,7 +263,7 @@ class Database:
         """Roll back, and keep the link only if it is known to be sound."""
         is_sound = False
         try:
-            if error and self.trouble(error) in (Trouble.LOST, Trouble.READ_ONLY):
+            if error and self.error_kind(error) in (ErrorKind.LOST, ErrorKind.READ_ONLY):
                 self.close()  # the idle links lead to the same server
             elif error is None or isinstance(error, Exception):
                 if not lent and self.dialect.is_intact(link):
@@ -272,11 +281,11 @@ class Database:
             self.dialect.end_turn(link)
         (link.home.give_back if reuse else link.home.discard)(link)
 
-    def _run(self, work: Work[T], mode: _Mode, patience: float) -> T:
-        return self._retry(lambda: self._try(work, mode, patience), patience)
+    def _run(self, work: Work[T], mode: _Mode, timeout: float) -> T:
+        return self._retry(lambda: self._try(work, mode, timeout), timeout)
 
     @staticmethod
-    def _retry(attempt: Callable[[], T], patience: float) -> T:
+    def _retry(attempt: Callable[[], T], timeout: float) -> T:
         """Wait out locks and reconnect once, but never repeat what may have been committed."""
         began = monotonic()
         reconnected = False
@@ -285,19 +294,19 @@ class Database:
                 return attempt()
             except DatabaseUnavailable as error:
                 waited = monotonic() - began
-                if isinstance(error, DatabaseBusy) and waited < patience:
+                if isinstance(error, DatabaseBusy) and waited < timeout:
                     sleep(random.uniform(0, min(0.005 + waited, 0.1)))
                 elif type(error) is DatabaseUnavailable and not reconnected and waited < 1:
                     reconnected = True
                 else:
                     raise
 
-    def _try(self, work: Work[T], mode: _Mode, patience: float) -> T:
-        link = self.connect(patience)
+    def _try(self, work: Work[T], mode: _Mode, timeout: float) -> T:
+        link = self.connect(timeout)
         has_turn = committing = False
         try:
             if mode is not _Mode.READ:
-                self.dialect.take_turn(link, patience)
+                self.dialect.take_turn(link, timeout)
                 has_turn = True
             if mode is _Mode.STATEMENT and not self.dialect.can_autocommit(link):
                 mode = _Mode.TRANSACTION

@@ -22,11 +22,11 @@ _ADD_READY_RETURNING = _ADD_READY.returning(items.c.id)
 
 def add_ready(tx: Transaction, queue: str, payload: bytes, priority: int = 0) -> int:
     """The common case, in one statement: no key and no delay."""
-    numbered = tx.database.dialect.has_last_id
+    numbered = tx.dialect.has_last_id
     statement = _ADD_READY if numbered else _ADD_READY_RETURNING
     slack = _slack(tx, payload)
     result = tx.run(statement, queue=queue, precedence=-priority, slack=slack, data=payload)
-    tx.database.dialect.announce(tx, queue)
+    tx.announce(queue)
     item_id: int = result.last_id if numbered and result.last_id else result.rows[0][0]
     return item_id
 
@@ -51,7 +51,7 @@ def add(tx: Transaction, queue: str, new: Iterable[NewItems], placement: Placeme
             result = key_store.add(tx, shared, {"item_key": keys, "data": payloads})
         total, last_id = total + result.changed, result.last_id
     if total:
-        tx.database.dialect.announce(tx, queue)
+        tx.announce(queue)
     return Added(total, last_id if total == 1 else None)
 
 
@@ -60,4 +60,4 @@ def _slack(tx: Transaction, payload: bytes) -> bytes | None:
 
     SQLite writes a row again whole, payload and all, unless it stays the same size.
     """
-    return bytes(16) if len(payload) > 2000 and tx.database.dialect.single_writer else None
+    return bytes(16) if len(payload) > 2000 and tx.dialect.single_writer else None

@@ -72,7 +72,7 @@ def retry(tx: Transaction, queue: str, ids: list[int]) -> int:
     """Queue failed items afresh under their own ids if those are free. Twins merge by key."""
     for portion in portions(tx, queue, ids):
         _restore(tx, queue, tx.rows(_TO_RETRY, queue=queue, ids=portion))
-    tx.database.dialect.announce(tx)
+    tx.announce()
     return discard(tx, queue, ids)
 
 

@@ -110,7 +110,7 @@ def _apply(tx: Transaction, change: Change, stored_errors: set[tuple[int, int]])
             if outcome.action is Action.SUSPEND and delay:
                 queues.suspend(tx, queue, delay)
                 delay = 0
-            tx.database.dialect.announce(tx)
+            tx.announce()
             return tx.change(_RELEASE, holder=token, ids=ids, delay=delay)
         case Action.REQUEUE:
             # It goes behind every ready item, and gives up priority if it must.

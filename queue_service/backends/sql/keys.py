@@ -12,7 +12,7 @@ from sqlalchemy import bindparam, null, select
 
 from queue_service.backends.sql.expressions import NOW, among, delete_by_id, using_index
 from queue_service.backends.sql.tables import items, key_locks
-from queue_service.backends.sql.transaction import JoinedTransaction, Result, Transaction
+from queue_service.backends.sql.transaction import Result, Transaction
 from queue_service.times import SECOND
 
 _c = items.c
@@ -49,13 +49,13 @@ def add(tx: Transaction, shared: dict[str, Any], columns: dict[str, list[Any]]) 
         if not wanted:
             return Result([], 0, None)
         columns = {name: [values[place] for place in wanted] for name, values in columns.items()}
-    if tx.database.dialect.locks_gaps:
+    if tx.dialect.locks_gaps:
         return tx.load(items, shared, columns)
     return tx.load(items, {**shared, "fresh": 1}, columns, merge=True)
 
 
 def prune(tx: Transaction) -> None:
-    if tx.database.dialect.locks_gaps and (digests := tx.column(_UNUSED_LOCKS)):
+    if tx.dialect.locks_gaps and (digests := tx.column(_UNUSED_LOCKS)):
         tx.run(_FORGET_LOCKS, digests=digests)
 
 
@@ -63,12 +63,12 @@ def _twins(tx: Transaction, queue: str, keys: list[str]) -> list[int]:
     def look(where: Transaction) -> list[int]:
         return where.column(_TWINS, queue=queue, keys=keys)
 
-    if not tx.database.dialect.locks_gaps:
+    if not tx.dialect.locks_gaps:
         return look(tx)
     digests = sorted(_digest(queue, key) for key in keys)
     tx.load(key_locks, {"used": tx.now()}, {"digest": digests}, merge=True)
     # A caller's snapshot may be old. With the keys locked, any uncommitted twin is their own.
-    return tx.database.read_uncommitted(look) if isinstance(tx, JoinedTransaction) else look(tx)
+    return tx.read_uncommitted(look)
 
 
 def _digest(queue: str, key: str) -> int:

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from queue_service.backends.sql.database import Database
-    from queue_service.backends.sql.lent import LentTransaction
+    from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 
 NOT_YOURS = "This connection was lent to a worker that has finished, or is in another process."
-CURRENT: ContextVar[LentTransaction | None] = ContextVar("lent_transaction", default=None)
+CURRENT: ContextVar[SQLWorkerTransaction | None] = ContextVar("lent_transaction", default=None)
 
 
 class Lender:
@@ -45,7 +45,7 @@ class Lender:
             hide_parameters=theirs.hide_parameters,
         )
 
-    def current(self) -> LentTransaction | None:
+    def current(self) -> SQLWorkerTransaction | None:
         """The transaction on this database that the running code was lent, if any."""
         lent = CURRENT.get()
         return lent if lent and lent.is_open and self._database.is_same(lent.database) else None

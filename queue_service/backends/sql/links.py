@@ -57,7 +57,7 @@ class Link:
         #: What the dialect has set on this connection, so that it need not set it again.
         self.settings: object = None
         #: How long a server may take over one statement, and when this one was sent.
-        self.patience = IDLE_LIFE
+        self.timeout = IDLE_LIFE
         self.sent_at: float | None = None
         self.idle_since: float | None = None
         self.is_closed = False
@@ -152,7 +152,7 @@ class Links:
             handle = self._pool.connect()
             link = cast(Link, handle.dbapi_connection)
             idle_since, link.idle_since = link.idle_since, None
-            link.home, link.handle, link.patience = self, handle, timeout
+            link.home, link.handle, link.timeout = self, handle, timeout
             try:
                 if idle_since is None:
                     self._adopt(link)
@@ -199,7 +199,7 @@ class Links:
             self._forget_closed()
             now, links = monotonic(), self._open.copy()
             for link in links:  # keepalives miss a link that goes silent beyond a proxy
-                if (sent_at := link.sent_at) and now - sent_at > link.patience:
+                if (sent_at := link.sent_at) and now - sent_at > link.timeout:
                     link.cut()
             idle = [now - since for link in links if (since := link.idle_since)]
             if max(idle, default=0) > (_SURPLUS_LIFE if len(idle) > _FEW else IDLE_LIFE):

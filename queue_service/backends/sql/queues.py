@@ -56,7 +56,7 @@ def reset(tx: Transaction, queue: str) -> None:
 
 def pause(tx: Transaction, queue: str, until: int) -> None:
     tx.run(_SET_PAUSE, name=queue, paused_until=until)
-    tx.database.dialect.announce(tx)
+    tx.announce()
 
 
 def suspend(tx: Transaction, queue: str, length: int) -> None:

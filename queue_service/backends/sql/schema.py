@@ -25,7 +25,7 @@ def include_name(name: str | None, type_: str, parent_names: Any) -> bool:
 
 def is_current(tx: Transaction) -> bool:
     """Whether this code can use the schema as it is. A newer one usually still serves."""
-    if not tx.send(tx.database.dialect.has_schema).rows[0][0]:
+    if not tx.send(tx.dialect.has_schema).rows[0][0]:
         return False
     versions = tx.send(f"SELECT version_num FROM {VERSION_TABLE}").rows
     stored: str = versions[0][0] if versions else ""

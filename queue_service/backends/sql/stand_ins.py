@@ -10,14 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
-    from queue_service.backends.sql.lent import LentTransaction
     from queue_service.backends.sql.links import Link
+    from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 
 
 class StandInConnection:
-    def __init__(self, lent: LentTransaction) -> None:
+    def __init__(self, lent: SQLWorkerTransaction) -> None:
         self.commit = lent.save
-        self.rollback = lent.restore
+        self.rollback = lent.rollback
         self._lent = lent
 
     def close(self) -> None:
@@ -44,7 +44,7 @@ class StandInConnection:
 
 class StandInCursor:
     def __init__(
-        self, connection: StandInConnection, lent: LentTransaction, link: Link, cursor: Any
+        self, connection: StandInConnection, lent: SQLWorkerTransaction, link: Link, cursor: Any
     ) -> None:
         vars(self).update(connection=connection, _lent=lent, _link=link, _cursor=cursor)
 

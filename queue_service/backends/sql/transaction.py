@@ -7,7 +7,7 @@ Values go to the driver and come back as they are: integers, strings and bytes.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,7 +45,14 @@ class Transaction(ABC):
 
     def __init__(self, database: Database, driver: Driver) -> None:
         self.database = database
-        self.driver = driver
+        self.driver, self.dialect = driver, database.dialect
+
+    def announce(self, queue: str | None = None) -> None:
+        self.dialect.announce(self, queue)
+
+    def read_uncommitted(self, query: Callable[[Transaction], list[Any]]) -> list[Any]:
+        joined = isinstance(self, JoinedTransaction)
+        return self.database.read_uncommitted(query) if joined else query(self)
 
     @abstractmethod
     def send(self, sql: str, parameters: Any = None) -> Result:

@@ -1,17 +1,12 @@
 """Turns what the user names as a database into an engine, without connecting."""
 
-import itertools
 import os
-import shutil
-import tempfile
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
+from queue_service.backends.memory import MemoryFolder
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.mysql import MySQL
 from queue_service.backends.sql.dialects.postgresql import PostgreSQL
@@ -33,7 +28,6 @@ _EXAMPLES = (
     "sqlite:////srv/site/site.db, postgresql://user:password@host/name, "
     "mysql://user:password@host/name or memory://"
 )
-_shared_folders: Iterator[str] | None = None
 
 
 def resolve(target: Target) -> tuple[Engine, Dialect]:
@@ -124,32 +118,8 @@ def _create_engine(url: URL, dialect: Dialect, **options: Any) -> Engine:
         raise SetupError(f"{display(url)} is not usable. Write it like {_EXAMPLES}.") from None
 
 
-@contextmanager
-def sharing_memory() -> Iterator[None]:
-    """Within this, forked children that import the same app get the same `memory://` databases."""
-    global _shared_folders
-    root = os.path.join(tempfile.gettempdir(), f"queue-service-{os.urandom(12).hex()}")
-    _shared_folders = (os.path.join(root, str(number)) for number in itertools.count())
-    try:
-        yield
-    finally:
-        _shared_folders = None
-        shutil.rmtree(root, ignore_errors=True)
-
-
 def _temporary() -> tuple[Engine, Dialect]:
-    if _shared_folders:
-        folder = next(_shared_folders)
-        os.makedirs(folder, 0o700, exist_ok=True)
-    else:
-        folder = tempfile.mkdtemp(prefix="queue-service-")
-    url = URL.create("sqlite", database=os.path.join(folder, "memory.db"))
-    dialect = SQLite(url, own_engine=True, durable=False)
-    if not _shared_folders:
-        weakref.finalize(dialect, _remove, folder, os.getpid())
+    folder = MemoryFolder()
+    url = URL.create("sqlite", database=os.path.join(folder.path, "memory.db"))
+    dialect = SQLite(url, own_engine=True, folder=folder)
     return _create_engine(url, dialect), dialect
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sqlalchemy import URL, Connection, Table
+
+from queue_service.backends.sql.errors import ErrorKind
 
 if TYPE_CHECKING:
     from queue_service.backends.sql.links import Link
@@ -23,14 +24,6 @@ NO_TRANSACTION_CONTROL = (
     "Do not send BEGIN, COMMIT or ROLLBACK as SQL, or turn autocommit on: call commit() or"
     " rollback()."
 )
-
-
-class Trouble(Enum):
-    CONTENDED = auto()  # a deadlock or a lock timeout: nothing was committed
-    LOST = auto()
-    READ_ONLY = auto()  # as after a failover: nothing was written, and another server may do
-    FULL = auto()
-    OTHER = auto()
 
 
 class Dialect(ABC):
@@ -93,7 +86,7 @@ class Dialect(ABC):
         link.raw.close()
 
     @abstractmethod
-    def classify(self, error: Exception) -> Trouble: ...
+    def classify(self, error: Exception) -> ErrorKind: ...
 
     def expect_app(self) -> None:
         """The app writes to this database too, even if its tables are not there yet."""
@@ -104,7 +97,7 @@ class Dialect(ABC):
 
     # Transactions
 
-    def take_turn(self, link: Link, patience: float) -> None:
+    def take_turn(self, link: Link, timeout: float) -> None:
         """Wait for the right to write."""
         return
 

@@ -16,18 +16,18 @@ from queue_service.backends.sql.dialects.base import (
     LOCK_TIMEOUT,
     NO_TRANSACTION_CONTROL,
     Dialect,
-    Trouble,
 )
+from queue_service.backends.sql.errors import ErrorKind
 from queue_service.backends.sql.links import Link
 from queue_service.backends.sql.transaction import Result, Transaction
 from queue_service.errors import DatabaseBusy, DatabaseError, PayloadError, SetupError, UsageError
 
 _TROUBLES = {
-    **dict.fromkeys((1020, 1205, 1213), Trouble.CONTENDED),
-    **dict.fromkeys((3, 28, 1021, 1114), Trouble.FULL),
-    **dict.fromkeys((2002, 2003, 2006, 2013, 2055), Trouble.LOST),  # as the client sees it
-    **dict.fromkeys((1040, 1053, 1317, 1927, 4031), Trouble.LOST),  # as the server says it
-    **dict.fromkeys((1290, 1792, 1836), Trouble.READ_ONLY),
+    **dict.fromkeys((1020, 1205, 1213), ErrorKind.CONTENDED),
+    **dict.fromkeys((3, 28, 1021, 1114), ErrorKind.FULL),
+    **dict.fromkeys((2002, 2003, 2006, 2013, 2055), ErrorKind.LOST),  # as the client sees it
+    **dict.fromkeys((1040, 1053, 1317, 1927, 4031), ErrorKind.LOST),  # as the server says it
+    **dict.fromkeys((1290, 1792, 1836), ErrorKind.READ_ONLY),
 }
 _OWN = (
     f"SET autocommit = 1, wait_timeout = {ABANDONED_AFTER},"
@@ -121,11 +121,11 @@ class MySQL(Dialect):
             )
         link.baseline, self._largest_packet = _Baseline(database, (*variable, timeout)), packet
 
-    def classify(self, error: Exception) -> Trouble:
+    def classify(self, error: Exception) -> ErrorKind:
         code = _code(error)
         if code <= 0 and type(error).__name__ in ("OperationalError", "InterfaceError"):
-            return Trouble.LOST
-        return _TROUBLES.get(code, Trouble.OTHER)
+            return ErrorKind.LOST
+        return _TROUBLES.get(code, ErrorKind.OTHER)
 
     def stand_alone(self, link: Link) -> None:
         _set(link, _OWN)

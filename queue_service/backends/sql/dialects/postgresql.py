@@ -16,9 +16,9 @@ from queue_service.backends.sql.dialects.base import (
     LOCK_TIMEOUT,
     NO_TRANSACTION_CONTROL,
     Dialect,
-    Trouble,
 )
 from queue_service.backends.sql.dialects.postgresql_baseline import LONGEST_TIMEOUT, read_baseline
+from queue_service.backends.sql.errors import ErrorKind
 from queue_service.backends.sql.links import Link
 from queue_service.backends.sql.transaction import (
     JoinedTransaction,
@@ -111,20 +111,20 @@ class PostgreSQL(Dialect):
             else:
                 link.raw.prepare_threshold = None
 
-    def classify(self, error: Exception) -> Trouble:
+    def classify(self, error: Exception) -> ErrorKind:
         state = _state(error)
         if state in ("40001", "40P01", "55P03"):
-            return Trouble.CONTENDED
+            return ErrorKind.CONTENDED
         if state == "53100":
-            return Trouble.FULL
+            return ErrorKind.FULL
         if state == "25006":
-            return Trouble.READ_ONLY
+            return ErrorKind.READ_ONLY
         if state is None:  # the driver's own, and it has the same classes for some bad values
             lost = type(error).__name__ in ("OperationalError", "InterfaceError")
             lost = lost and not _BAD_VALUE.search(str(error))
         else:
             lost = state.startswith(("08", "53", "57P", "25P03"))
-        return Trouble.LOST if lost else Trouble.OTHER
+        return ErrorKind.LOST if lost else ErrorKind.OTHER
 
     def begin(self, link: Link) -> None:
         link.execute(_BEGIN_OWN)

@@ -14,8 +14,9 @@ from typing import Any, cast
 import msgspec
 from sqlalchemy import URL, Connection, Table
 
+from queue_service.backends.memory import MemoryFolder
 from queue_service.backends.sql.dialects import sqlite_borrower, sqlite_journal
-from queue_service.backends.sql.dialects.base import Dialect, Trouble
+from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.byte_locks import file_id
 from queue_service.backends.sql.dialects.sqlite_file import (
     DatabaseFile,
@@ -24,6 +25,7 @@ from queue_service.backends.sql.dialects.sqlite_file import (
     mark_waiting,
 )
 from queue_service.backends.sql.dialects.sqlite_journal import Journal
+from queue_service.backends.sql.errors import ErrorKind
 from queue_service.backends.sql.links import Link
 from queue_service.backends.sql.transaction import Result, Row, Transaction
 from queue_service.errors import (
@@ -36,12 +38,12 @@ from queue_service.errors import (
 log = logging.getLogger("queue_service")
 
 _TROUBLES = {
-    "BUSY": Trouble.CONTENDED,
-    "LOCKED": Trouble.CONTENDED,
-    "PROTOCOL": Trouble.CONTENDED,
-    "FULL": Trouble.FULL,
-    "IOERR": Trouble.FULL,
-    "CANTOPEN": Trouble.LOST,
+    "BUSY": ErrorKind.CONTENDED,
+    "LOCKED": ErrorKind.CONTENDED,
+    "PROTOCOL": ErrorKind.CONTENDED,
+    "FULL": ErrorKind.FULL,
+    "IOERR": ErrorKind.FULL,
+    "CANTOPEN": ErrorKind.LOST,
 }
 _IN_MEMORY = (
     "An in-memory SQLite database cannot be shared between threads. Name a file, as"
@@ -68,14 +70,14 @@ class SQLite(Dialect):
     identity = "PRAGMA database_list"
     has_schema = "SELECT count(*) FROM sqlite_master WHERE name = 'qs_alembic_version'"
 
-    def __init__(self, url: URL, *, own_engine: bool, durable: bool = True) -> None:
+    def __init__(self, url: URL, *, own_engine: bool, folder: MemoryFolder | None = None) -> None:
         super().__init__(url, own_engine=own_engine)
         name = (url.database or "").removeprefix("file:" if url.query.get("uri") else "")
         if name in ("", ":memory:") or url.query.get("mode") == "memory":
             raise SetupError(_IN_MEMORY)
         self.relative = not os.path.isabs(name)
         self.path = os.path.abspath(name)
-        self._durable = durable
+        self._folder, self._durable = folder, folder is None
         self._shared = not own_engine
         self._file: DatabaseFile | None = None
         self._has_moved = False
@@ -186,11 +188,11 @@ class SQLite(Dialect):
         # Deleting the log is safe only under a POSIX lock, so we do not risk it at every call.
         file.close(link, keep_log=sqlite_journal.state(file) is Journal.LEAVING)
 
-    def classify(self, error: Exception) -> Trouble:
+    def classify(self, error: Exception) -> ErrorKind:
         name = getattr(error, "sqlite_errorname", "SQLITE_ERROR")
         if name in ("SQLITE_READONLY_DBMOVED", "SQLITE_IOERR_DELETE_NOENT"):  # it was replaced
-            return Trouble.LOST
-        return _TROUBLES.get(name.split("_")[1], Trouble.OTHER)
+            return ErrorKind.LOST
+        return _TROUBLES.get(name.split("_")[1], ErrorKind.OTHER)
 
     def expect_app(self) -> None:
         if self._durable and not self._shared:
@@ -199,10 +201,10 @@ class SQLite(Dialect):
     def after_fork(self) -> None:
         self._file = None
 
-    def take_turn(self, link: Link, patience: float) -> None:
+    def take_turn(self, link: Link, timeout: float) -> None:
         state = _state(link)
         mark_waiting(link)
-        state.file.write_lock.acquire(patience)
+        state.file.write_lock.acquire(timeout)
         state.has_write_lock = True
         mark_busy(link)
 

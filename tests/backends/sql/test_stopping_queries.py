@@ -9,7 +9,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from queue_service import QueueService
-from queue_service.backends.sql.lent import LentTransaction
+from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from tests.support.pgbouncer import pgbouncer
 from tests.support.waiting import wait_until
 
@@ -46,11 +46,11 @@ def is_unlocked(engine, ledger):
 
 
 def stop_one_of_two(url, backend, how, busy, is_running, is_unlocked):
-    locked, go_on, lent = threading.Event(), threading.Event(), []
+    locked, go_on, started = threading.Event(), threading.Event(), []
 
     def hold_lock():
-        with LentTransaction(service.database, 600, label=7) as transaction:
-            lent.append(transaction)
+        with SQLWorkerTransaction(service.database, 600, label=7) as transaction:
+            started.append(transaction)
             transaction.connection.execute(text("UPDATE ledger SET n = 1"))
             locked.set()
             if busy:
@@ -63,11 +63,11 @@ def stop_one_of_two(url, backend, how, busy, is_running, is_unlocked):
         holder = threads.submit(hold_lock)
         assert locked.wait(30)
         wait_until(lambda: is_running() == busy)
-        with LentTransaction(service.database, 600, label=0x17) as neighbour:
+        with SQLWorkerTransaction(service.database, 600, label=0x17) as neighbour:
             neighbour.connection.execute(text("SELECT 1"))
             other.database.terminate(8)
             assert not is_unlocked()
-            lent[0].cut() if how == "cut" else other.database.terminate(7)
+            started[0].abort() if how == "abort" else other.database.terminate(7)
             wait_until(lambda: is_unlocked() and not is_running(), timeout=10)
             neighbour.connection.execute(text("INSERT INTO ledger VALUES (2)"))
             neighbour.commit(lambda tx: None)
@@ -76,7 +76,7 @@ def stop_one_of_two(url, backend, how, busy, is_running, is_unlocked):
 
 
 @pytest.mark.parametrize("busy", [True, False])
-@pytest.mark.parametrize("how", ["cut", "terminate"])
+@pytest.mark.parametrize("how", ["abort", "terminate"])
 def test_one_transaction_can_be_ended_from_outside(
     driver_url, backend, ledger, is_running, is_unlocked, how, busy
 ):
@@ -85,21 +85,21 @@ def test_one_transaction_can_be_ended_from_outside(
 
 
 @pytest.mark.only("postgresql")
-@pytest.mark.parametrize("how", ["cut", "terminate"])
+@pytest.mark.parametrize("how", ["abort", "terminate"])
 def test_also_through_pgbouncer(url, backend, ledger, is_running, is_unlocked, how):
     with pgbouncer(url) as pooled_url:
         stop_one_of_two(pooled_url, backend, how, True, is_running, is_unlocked)
     assert ledger() == [0, 2]
 
 
-def test_a_transaction_that_was_cut_before_its_first_use_never_begins(service, ledger):
+def test_a_transaction_that_was_aborted_before_its_first_use_never_begins(service, ledger):
     service.migrate()
-    with LentTransaction(service.database, 600) as lent:
-        lent.cut()
+    with SQLWorkerTransaction(service.database, 600) as transaction:
+        transaction.abort()
         with pytest.raises(Exception, match="timed out or lost its lease"):
-            lent.connection.execute(text("INSERT INTO ledger VALUES (1)"))
+            transaction.connection.execute(text("INSERT INTO ledger VALUES (1)"))
         with pytest.raises(Exception, match="timed out or lost its lease"):
-            lent.commit(lambda tx: None, only_if_written=True)
+            transaction.commit(lambda tx: None, only_if_written=True)
     assert ledger() == []
 
 

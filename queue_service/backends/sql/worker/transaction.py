@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from sqlalchemy import Connection
 
 from queue_service.backends.sql import joining
-from queue_service.backends.sql.dialects.base import NO_TRANSACTION_CONTROL, Trouble
+from queue_service.backends.sql.dialects.base import NO_TRANSACTION_CONTROL
+from queue_service.backends.sql.errors import ErrorKind
 from queue_service.backends.sql.lender import CURRENT, NOT_YOURS
 from queue_service.backends.sql.transaction import OwnTransaction, Transaction
 from queue_service.errors import DatabaseBusy, DatabaseError, DatabaseUnavailable, UsageError
@@ -40,7 +41,7 @@ _SENDS_SQL = ("execute", "query", "cmd_query", "stream", "run")
 _TERMINATE_WAIT = 1.0
 
 
-class LentTransaction:
+class SQLWorkerTransaction:
     """Begins at first use, and rolls back on leaving unless `commit` was called.
 
     No query in it runs for more than `longest` seconds. `Database.terminate` finds it by `label`.
@@ -115,6 +116,9 @@ class LentTransaction:
         check = partial(joining.require_same_engine, self.database)
         return open_session(self.database.lender.session_factory, lambda: self.connection, check)
 
+    def expect_duration(self, seconds: float) -> None:
+        self.expected_length = seconds
+
     def owns(self, connection: Connection) -> bool:
         return connection.engine is self.database.lender.engine
 
@@ -154,7 +158,7 @@ class LentTransaction:
             finish()
         return committed
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """From any thread, stop the query and free the locks. Nothing more can be written."""
         with self._cut_lock:
             self._is_cut = True
@@ -216,7 +220,7 @@ class LentTransaction:
             self._watch(self.link().execute, "SAVEPOINT qs_worker")
             self._saved = True
 
-    def restore(self) -> None:
+    def rollback(self) -> None:
         if self._link is None or not self.is_open:
             return
         self._half_written = None
@@ -242,15 +246,15 @@ class LentTransaction:
             raise
 
     def _note(self, error: Exception) -> None:
-        kind, earlier = self.database.trouble(error), self._conflict
-        if kind is Trouble.LOST or self.database.dialect.ends_transaction(error):
+        kind, earlier = self.database.error_kind(error), self._conflict
+        if kind is ErrorKind.LOST or self.database.dialect.ends_transaction(error):
             self._die(error)
         elif earlier and self.database.dialect.awaits_rollback(error):
             self._die(earlier)
             self._require_alive()
-        elif kind is Trouble.CONTENDED:
+        elif kind is ErrorKind.CONTENDED:
             self._conflict = error
-        elif kind is Trouble.READ_ONLY and self._link:
+        elif kind is ErrorKind.READ_ONLY and self._link:
             self._link.is_spoiled = True
 
     def _die(self, cause: Exception | str) -> None:
@@ -260,9 +264,9 @@ class LentTransaction:
         """After a deadlock or an outage, the error's class says that another try is worthwhile."""
         if isinstance(cause, str):
             return DatabaseError(f"{_ENDED_EARLY} {cause}")
-        kinds = {Trouble.OTHER: DatabaseError, Trouble.CONTENDED: DatabaseBusy}
+        kinds = {ErrorKind.OTHER: DatabaseError, ErrorKind.CONTENDED: DatabaseBusy}
         said = str(cause).strip().partition("\n")[0]
-        return kinds.get(self.database.trouble(cause), DatabaseUnavailable)(
+        return kinds.get(self.database.error_kind(cause), DatabaseUnavailable)(
             f"{_ENDED_EARLY} The database said: {said}. Let such errors leave the worker."
         )
 

@@ -14,7 +14,7 @@ from queue_service import QueueService, SetupError, include_name
 from queue_service.backends.sql import claim, schema, tables
 from tests.support.site import BIN
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def execute(engine, *statements):

@@ -54,7 +54,9 @@ def test_a_file_leaves_wal_for_good_once_the_app_means_to_write_in_it(url, path,
 def test_a_file_that_the_first_release_switched_leaves_wal(url, path, lock_file):
     with closing(sqlite3.connect(path)) as connection:
         connection.execute("PRAGMA journal_mode = WAL")
-        connection.executescript((Path(__file__).parent / "stored/0003_sqlite.sql").read_text())
+        connection.executescript(
+            (Path(__file__).parents[2] / "storage/stored/0003_sqlite.sql").read_text()
+        )
         for (name,) in connection.execute(
             "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'qs_*'"
             " AND name NOT GLOB 'sqlite_*'"

@@ -1,0 +1,1 @@
+"""The transaction in which a worker, hook or batch operation writes."""
