@@ -2,13 +2,11 @@
 
 from contextvars import copy_context
 from time import monotonic
-from typing import cast
 
 from queue_service.backends.records import COMMITTED, Action, Outcome
 from queue_service.backends.sql import finish
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.transaction import Transaction
-from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.chunk import Replay
 from queue_service.batch.course import Course
@@ -24,7 +22,7 @@ from queue_service.tracebacks import headline
 
 class Turn:
     def __init__(self, backend: SQLBackend, claim: Claim, item_id: int, batch_id: int) -> None:
-        self._claim, self._database = claim, backend.database
+        self._backend, self._claim, self._database = backend, claim, backend.database
         self._item_id, self._batch_id = item_id, batch_id
         self.began = self._counted_until = monotonic()
         self.advanced = False
@@ -69,7 +67,7 @@ class Turn:
     def _try(
         self, function: Operation | Function, catalog: Catalog, replay: Replay | None
     ) -> Replay | None:
-        with cast(SQLWorkerTransaction, self._claim.begin(self._item_id)) as lent:
+        with self._claim.begin(self._item_id, self._backend.begin) as lent:
             step = Step(self.course, catalog, lent, replay)
             if isinstance(function, Function):
                 step.call_back(function)

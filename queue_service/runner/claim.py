@@ -8,12 +8,12 @@ watchdog only sets the cause of an interruption.
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from queue_service.backends.base import Backend, WorkerTransaction
 from queue_service.backends.records import Action, ClaimedItem, ClaimResult, Outcome
@@ -23,6 +23,8 @@ from queue_service.runner.dispatcher import CLAIM_TIME
 from queue_service.runner.process_health import ProcessHealth
 from queue_service.runner.retries import interrupted
 from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable, queue_hash
+
+W = TypeVar("W", bound=WorkerTransaction)
 
 #: After this many seconds, what a claim has finished is recorded, and the rest is given back.
 _SLOW = 0.25
@@ -136,17 +138,21 @@ class Claim:
                     self._waited += self.transaction.waited
                     end, self.transaction = min(self._start_by, end + self.transaction.waited), None
 
-    def begin(self, item_id: int) -> WorkerTransaction:
+    def begin(self, item_id: int, begin: Callable[[float, int], W]) -> W:
         """Give the running item a transaction, which is cut if it times out or loses its lease."""
         # The server's own timeout is a second longer, because it serves only if we are killed.
         timeout, label = self.queue.options.timeout + 1, attempt_label(self.token, item_id)
-        self.transaction = self.queue.backend.begin(timeout, label)
+        self.transaction = transaction = begin(timeout, label)
         if self.cause:
             raise LeaseLost
-        return self.transaction
+        return transaction
 
     def use_task(self, task: asyncio.Task[None]) -> None:
         self._task = task
+
+    def excuse(self) -> None:
+        """The interrupted item was only waiting for something that other items held."""
+        self.cause = Cause.BYSTANDER
 
     def halt(self) -> None:
         """Start no more of the items."""

@@ -84,7 +84,7 @@ class Executor(ABC):
             call_user(function.call, *args, **kwargs)
             return DONE
         name, backend, _, _ = self.queue
-        with claim.begin(item.id) as transaction:
+        with claim.begin(item.id, backend.begin) as transaction:
             for parameter in function.wants.intersection(TRANSACTIONAL):
                 kwargs[parameter] = getattr(transaction, parameter)
             call_user(function.call, *args, **kwargs)
@@ -107,7 +107,7 @@ class Executor(ABC):
             claim.halt()
             return LOST
         text = describe(error)
-        if claim.table.signalled:  # The signal may have killed a program that the item started.
+        if claim.table.stopping:  # The signal may have killed a program that the item started.
             log.info("%r item %s was put back after:\n%s", self.queue.name, item.id, text)
             return RELEASED
         if claim.health.check(error) and not claim.isolated:

@@ -96,7 +96,7 @@ class Runner:
             _start_thread("watchdog", self._watch)
             self._slots.serve()
         except BaseException:
-            self._table.close(signalled=True)
+            self._table.close(stopping=True)
             self._slots.drop_caller()
             self._inbox.put(None)
             raise

@@ -49,6 +49,8 @@ class ProcessHealth:
             return None
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
             return "has run out of file descriptors"
+        if self._table.signalled:
+            return "got a signal, which may have killed its items' programs"
         if isinstance(error, MemoryError):
             return "has run out of memory"
         return "has lost its stdout or stderr" if _stream_states() != self._streams else None

@@ -37,7 +37,13 @@ class SlotStatus(ctypes.Structure):
 
 
 class _Header(ctypes.Structure):
-    _fields_ = (("closed", c_bool), ("signalled", c_bool), ("renewer", c_int64), ("used", c_int64))
+    _fields_ = (
+        ("closed", c_bool),
+        ("stopping", c_bool),
+        ("signalled", c_bool),
+        ("renewer", c_int64),
+        ("used", c_int64),
+    )
 
 
 def queue_hash(name: str) -> int:
@@ -60,8 +66,13 @@ class SlotTable:
         return bool(self._header.closed)
 
     @property
-    def signalled(self) -> bool:
+    def stopping(self) -> bool:
         """Whether it is closed because the whole run was told to stop."""
+        return bool(self._header.stopping)
+
+    @property
+    def signalled(self) -> bool:
+        """Whether the runner's own process got a signal, perhaps from one of its items."""
         return bool(self._header.signalled)
 
     @property
@@ -73,8 +84,10 @@ class SlotTable:
     def room(self) -> int:
         return len(self._free)
 
-    def close(self, *, signalled: bool = False) -> None:
+    def close(self, *, stopping: bool = False, signalled: bool = False) -> None:
         """Any of the processes may call this, and so may a signal handler."""
+        if stopping:
+            self._header.stopping = True
         if signalled:
             self._header.signalled = True
         self._header.closed = True

@@ -3,14 +3,28 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
+from typing import Any
 
 from queue_service.backends.records import RELEASED, ClaimedItem
 from queue_service.runner.claim import Claim
 from queue_service.runner.executor import Executor
+
+#: Tasks and threads that items left behind get this many seconds to end with the run.
+_CLOSING_TIME = 2.0
+#: What the running async item has handed to the event loop's threads, as `asyncio.to_thread` does.
+_thread_work: ContextVar[set[Future[Any]]] = ContextVar("thread_work")
+
+
+class _EventLoopThreads(ThreadPoolExecutor):
+    def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
+        future, work = super().submit(*args, **kwargs), _thread_work.get(set())
+        work.add(future)
+        future.add_done_callback(lambda _: None if future.cancelled() else work.discard(future))
+        return future
 
 
 class Slots:
@@ -24,7 +38,9 @@ class Slots:
         self._caller_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(most_threads, "queue-service-slot")
         self._event_loop: asyncio.AbstractEventLoop | None = None
-        self._event_thread = threading.Thread(target=self._run_loop, name="queue-service-tasks")
+        self._event_thread = threading.Thread(
+            target=self._run_loop, name="queue-service-tasks", daemon=True
+        )
 
     def serve(self) -> None:
         """Use the calling thread as a slot until `close`."""
@@ -64,7 +80,7 @@ class Slots:
         self._threads.shutdown()
         if self._event_loop:
             self.call_on_event_loop(self._event_loop.stop)
-            self._event_thread.join()
+            self._event_thread.join(_CLOSING_TIME)
 
     def _run(self, executor: Executor, claim: Claim) -> None:
         add, new_context, execute = claim.outcomes.append, self._context.copy, executor.execute
@@ -84,7 +100,15 @@ class Slots:
         items = claim.start_each()
 
         async def attempt(item: ClaimedItem) -> None:
-            claim.outcomes.append(await executor.execute_async(claim, item))
+            _thread_work.set(work := set[Future[Any]]())
+            outcome = await executor.execute_async(claim, item)
+            # Cancelling an item does not stop its threads, so it runs on until they have ended.
+            for future in list(work) if claim.cause else ():
+                if future.cancelled():  # It never got a thread.
+                    claim.excuse()
+                else:
+                    await asyncio.wait([asyncio.wrap_future(future)])
+            claim.outcomes.append(outcome)
 
         def start_next(started: int) -> None:
             if len(claim.outcomes) < started:  # Its task was cancelled before it began.
@@ -103,6 +127,7 @@ class Slots:
         loop = self._event_loop
         assert loop
         asyncio.set_event_loop(loop)
+        loop.set_default_executor(_EventLoopThreads())
         with asyncio.Runner(loop_factory=lambda: loop):  # It cancels leftover tasks at the end.
             while not self._closed:
                 # A task that a worker left behind can raise these through the loop.

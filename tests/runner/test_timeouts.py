@@ -91,6 +91,22 @@ def test_c_code_that_holds_the_gil_past_its_timeout_fails_alone(site, queue):
 
 
 @on_sqlite
+def test_async_items_that_hang_in_threads_fail_alone_and_let_the_command_end(site, queue):
+    site.write("""
+        import asyncio
+
+        @service.worker("q", timeout=1, max_attempts=1)
+        async def work(n):
+            await asyncio.to_thread(wait_for, "never" if n < 8 else ".")
+            await asyncio.to_thread(note, n)
+    """)
+    queue.create_items(range(12))
+    site.run("queue-cron", "--time-limit", 60)
+    assert sorted(failed.data for failed in queue.failed_items()) == list(range(8))
+    assert set(map(int, site.notes())) == set(range(8, 12))
+
+
+@on_sqlite
 def test_threads_that_all_spin_still_time_out(site, queue):
     site.write("""
         @service.worker("q", timeout=0.5, max_attempts=1)

@@ -118,9 +118,7 @@ def test_no_kind_of_write_is_taken_for_a_read(service, engine, ledger, change, t
         assert connection.scalar(text(trace)) == 1
 
 
-def test_a_second_connection_from_the_workers_engine_is_refused(
-    service, ledger
-):
+def test_a_second_connection_from_the_workers_engine_is_refused(service, ledger):
     @service.worker("q")
     def work(n, connection):
         write(connection, n)

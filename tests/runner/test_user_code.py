@@ -272,6 +272,20 @@ def test_a_signal_to_every_process_costs_no_attempt(site, queue, threads):
 
 
 @on_sqlite
+def test_an_item_that_signals_its_own_process_group_uses_its_attempts(site, queue):
+    site.write("""
+        import subprocess
+
+        @service.worker("q", max_attempts=1)
+        def work(script):
+            subprocess.run(["/bin/sh", "-c", script], check=True)
+    """)
+    queue.create_items(["kill 0; /bin/sleep 9", "true"])
+    assert site.run("queue-cron").returncode == 1
+    assert (len(queue.failed_items()), queue.number_of_items()) == (1, 0)
+
+
+@on_sqlite
 def test_under_nohup_a_hangup_is_ignored(site, queue):
     site.write('service.worker("q")(note)')
     queue.create_item(1)

@@ -41,7 +41,7 @@ class Restarter:
     def stop(self) -> None:
         self._is_stopping = True
         for child in self.children:
-            child.table.close(signalled=True)
+            child.table.close(stopping=True)
 
     def end_grace(self) -> None:
         """Kill the children that still run items. A successor puts those items back."""
