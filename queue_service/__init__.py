@@ -5,11 +5,11 @@ import logging
 from queue_service.backends.sql.schema import include_name
 from queue_service.batch.builder import Batch
 from queue_service.batch.context import Context
-from queue_service.batch.csv_rows import CsvRows
 from queue_service.batch.progress import Progress, RowError
-from queue_service.batch.query_rows import QueryRows
 from queue_service.batch.results import BatchOutcome
-from queue_service.batch.sources import SourceError
+from queue_service.batch.sources.base import SourceError
+from queue_service.batch.sources.csv_rows import CsvRows
+from queue_service.batch.sources.query_rows import QueryRows
 from queue_service.cron.schedule import Schedule
 from queue_service.errors import (
     CommitUnknown,

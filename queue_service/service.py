@@ -16,9 +16,10 @@ from queue_service.backends.base import Backend
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.database import Database
 from queue_service.backends.sql.urls import Target
-from queue_service.batch.builder import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE, Batch
+from queue_service.batch.builder import Batch
 from queue_service.batch.catalog import Named
-from queue_service.batch.manager import BatchManager
+from queue_service.batch.checkpoint import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE
+from queue_service.batch.manager import LIST_LIMIT, BatchManager
 from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.updates import Updates
 from queue_service.cron.crontab import Crontab, HookStatus
@@ -222,7 +223,7 @@ class QueueService:
     def batch_progress(self, batch_id: int) -> Progress:
         return Progress.of(self.batch_manager.find(batch_id))
 
-    def batches(self, limit: int = 50, offset: int = 0) -> list[Progress]:
+    def batches(self, limit: int = LIST_LIMIT, offset: int = 0) -> list[Progress]:
         """The newest first."""
         return self.batch_manager.newest(limit, offset)
 

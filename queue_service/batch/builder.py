@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
-
 from queue_service.backends.sql.database import Database
 from queue_service.batch.catalog import Catalog, Named
-from queue_service.batch.course import Course, Draft
-from queue_service.batch.position import Part
+from queue_service.batch.checkpoint import Part
+from queue_service.batch.record import BatchRecord, NewPart
 from queue_service.errors import UsageError
 from queue_service.times import Duration, seconds
 from queue_service.tracebacks import storable
@@ -17,10 +15,6 @@ from queue_service.tracebacks import storable
 if TYPE_CHECKING:
     from sqlalchemy import Connection
     from sqlalchemy.orm import Session
-
-INIT_MESSAGE = "Starting."
-PROGRESS_MESSAGE = "Completed {current} of {total}."
-ERROR_MESSAGE = "An error stopped this job."
 
 _LONGEST_REDIRECT = 8000
 
@@ -50,38 +44,35 @@ class Batch:
 
     def add_operation(self, operation: Named, /, *args: Any, **kwargs: Any) -> Self:
         """Have `operation(context, *args, **kwargs)` run after those added before it."""
-        call = self._catalog.operation(operation).call_with(args, kwargs)
-        self._calls.append(msgspec.json.encode(call))
+        self._calls.append(self._catalog.operation(operation).encode_call(args, kwargs))
         return self
 
     def then(self, batch: Batch) -> Self:
         """Have `batch` run once this one, and those chained before, have succeeded."""
-        if self in checked(batch)._chain():
+        if self in _chain(batch):
             raise UsageError("A batch cannot follow itself. Build a second one.")
         self._followers.append(batch)
         return self
 
     def start(self, *, connection: Connection | Session | None = None) -> int:
         """Store the batch, where any runner will find it, and return its id."""
-        drafts = self.drafts()
+        parts = parts_of(self)
         return self._database.write(
-            lambda tx: Course.begin(tx, drafts, self._lease_time).batch.id,
+            lambda tx: BatchRecord.create(tx, parts, self._lease_time),
             connection=connection,
             several_writes=True,
         )
 
-    def drafts(self) -> list[Draft]:
-        return [Draft(batch._part, batch._calls.copy()) for batch in self._chain()]
 
-    def _chain(self) -> list[Batch]:
-        chain, waiting = [], [self]
-        while waiting:
-            chain.append(waiting.pop())
-            waiting += reversed(chain[-1]._followers)
-        return chain
+def parts_of(first: Batch) -> list[NewPart]:
+    return [NewPart(batch._part, batch._calls.copy()) for batch in _chain(first)]
 
 
-def checked(batch: object) -> Batch:
-    if not isinstance(batch, Batch):
-        raise UsageError(f"{batch!r:.80} is not a batch. Give a service.batch(...), not started.")
-    return batch
+def _chain(first: object) -> list[Batch]:
+    if not isinstance(first, Batch):
+        raise UsageError(f"{first!r:.80} is not a batch. Give a service.batch(...), not started.")
+    chain, waiting = [], [first]
+    while waiting:
+        chain.append(waiting.pop())
+        waiting += reversed(chain[-1]._followers)
+    return chain

@@ -1,27 +1,34 @@
-"""What an operation is handed."""
+"""The first argument of an operation, which collects what one call of it changes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from decimal import Decimal
+from numbers import Real
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from queue_service.batch import builder
-from queue_service.batch.catalog import Named
-from queue_service.batch.chunk import Chunk
+from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
+from queue_service.batch.builder import Batch, parts_of
+from queue_service.batch.catalog import Catalog, Named, Operation
+from queue_service.batch.each import Replay, RowLoop, StopStep
+from queue_service.batch.record import BatchRecord, NewPart, RowsDone, StepResult
 from queue_service.batch.results import Results
-from queue_service.batch.sources import Source, as_source
+from queue_service.batch.savepoints import Savepoints
+from queue_service.batch.sources.base import Source, as_source
 from queue_service.errors import UsageError
-from queue_service.queues.functions import signature_of
+from queue_service.queues.functions import require_one_argument
 from queue_service.queues.names import check_integer
+from queue_service.runner.calls import call_user
+from queue_service.tracebacks import storable
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
     from sqlalchemy.orm import Session
-
-    from queue_service.batch.step import Step
 
 T = TypeVar("T")
 
@@ -29,47 +36,63 @@ T = TypeVar("T")
 class Context:
     """One call of an operation. Its writes, its sandbox and its results commit together."""
 
-    __slots__ = ("_step", "finished", "message", "sandbox")
+    # With slots, a misspelt attribute raises.
+    __slots__ = (
+        *("_began", "_calls", "_catalog", "_each_error", "_used_each", "_parts", "_record"),
+        *("_replay", "_results", "_rows", "_savepoints", "finished", "message", "sandbox"),
+    )
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(
+        self,
+        record: BatchRecord,
+        catalog: Catalog,
+        transaction: SQLWorkerTransaction,
+        replay: Replay | None,
+    ) -> None:
         #: Kept between the calls of one operation, as JSON.
-        self.sandbox: dict[str, Any] = msgspec.json.decode(step.course.sandbox)
+        self.sandbox: dict[str, Any] = msgspec.json.decode(record.sandbox)
         #: Set it below 1 to be called again. It is the share of the operation that is done.
         self.finished: float = 1
         #: Shown with the batch's progress.
-        self.message: str = step.course.position.message
+        self.message: str = record.checkpoint.message
+        self._record, self._catalog, self._replay = record, catalog, replay
+        self._savepoints = Savepoints(transaction)
+        self._results = Results(transaction.database, record)
+        self._calls: list[bytes] = []
+        self._parts: list[NewPart] = []
+        self._rows: RowsDone | None = None
+        self._each_error: BaseException | None = None
+        self._began, self._used_each = monotonic(), False
 
     @property
     def batch_id(self) -> int:
-        return self._step.course.batch.id
+        return self._record.stored.id
 
     @property
     def results(self) -> Results:
         """Append to it. Later operations and the finished callback can read it."""
-        return self._step.results
+        return self._results
 
     @results.setter
     def results(self, results: Results) -> None:
-        if results is not self._step.results:  # as it is after +=
+        if results is not self._results:  # `+=` assigns the same object.
             raise UsageError("context.results cannot be replaced. Append to it.")
 
     @property
     def session(self) -> Session:
-        return self._step.savepoints.session
+        return self._savepoints.session
 
     @property
     def connection(self) -> Connection:
-        return self._step.lent.connection
+        return self._savepoints.transaction.connection
 
     def add_operation(self, operation: Named, /, *args: Any, **kwargs: Any) -> None:
         """Add an operation at the end of this batch."""
-        call = self._step.catalog.operation(operation).call_with(args, kwargs)
-        self._step.calls.append(msgspec.json.encode(call))
+        self._calls.append(self._catalog.operation(operation).encode_call(args, kwargs))
 
-    def add_batch(self, batch: builder.Batch) -> None:
+    def add_batch(self, batch: Batch) -> None:
         """Have a batch run after this one and those that it added before, ahead of the chain."""
-        self._step.drafts += builder.checked(batch).drafts()
+        self._parts += parts_of(batch)
 
     def each(
         self,
@@ -78,26 +101,76 @@ class Context:
         *,
         max_errors: int | None = 0,
     ) -> bool:
-        """Call `function` for the next chunk of rows, and return whether that was the last.
+        """Call `function` for the next rows, and return whether they were the last.
 
-        The operation is called again until it was. A row that raises is rolled back alone and
+        The operation is called again until they were. A row that raises is rolled back alone and
         recorded. Past `max_errors` such rows, the operation fails.
         """
-        walk = self._step.course.position.walk
-        if self._step.chunk or (walk and walk.complete):
+        cursor = self._record.checkpoint.rows
+        if self._used_each or (cursor and cursor.complete):
             raise UsageError("context.each was called twice. Give each source its own operation.")
         if max_errors is not None:
             check_integer(max_errors, "max_errors", 0)
+        require_one_argument(function, "context.each needs a function of one row")
+        source, self._used_each = as_source(source), True
+        loop = RowLoop(
+            self._record, self._savepoints, self._snapshot, function, max_errors, self._replay
+        )
         try:
-            with suppress(ValueError):  # some built-in functions have no signature
-                signature_of(function, follow_wrapped=False).bind(None)
-        except TypeError as error:
-            raise UsageError(f"context.each needs a function of one row: {error}.") from None
-        self._step.chunk = chunk = Chunk(self._step, as_source(source), max_errors)
-        try:
-            chunk.run(function)
-        except Exception as error:
-            chunk.breakdown = error
+            self._rows = rows = loop.run(source, monotonic() - self._began)
+        except BaseException as error:
+            self._each_error = error
             raise
-        self.finished = chunk.fraction
-        return chunk.is_last
+        if rows.failure:
+            raise StopStep
+        self.finished = rows.cursor.fraction
+        return rows.cursor.complete
+
+    def run_step(self, operation: Operation) -> StepResult:
+        """For the executor: call the operation, and return what is to be stored with its writes."""
+        assert self._record.call
+        args, kwargs = operation.decode_arguments(self._record.call)
+        with suppress(StopStep):
+            returned = call_user(operation.call, self, *args, **kwargs)
+            if self._record.stored.update_name and isinstance(returned, str):
+                self.message = returned
+        if self._each_error:  # Even if the operation caught it, its writes are ahead of the cursor.
+            raise self._each_error
+        rows = self._rows
+        fraction = rows.cursor.fraction if rows and not rows.cursor.complete else self._fraction()
+        return StepResult(
+            fraction=fraction,
+            message="" if self.message is None else storable(str(self.message)),
+            sandbox=self._encode_sandbox() if fraction < 1 else b"{}",
+            used_database=self._savepoints.in_use,
+            # They are encoded after the session's last flush, whose events may append more.
+            results=(self._catalog.codec.encode(one, "A result") for one in self._results.added),
+            calls=self._calls,
+            parts=self._parts,
+            rows=rows,
+        )
+
+    def _fraction(self) -> float:
+        finished: object = self.finished
+        if not isinstance(finished, Real | Decimal) or math.isnan(finished):
+            raise UsageError(f"context.finished is {finished!r:.80}: give a number from 0 to 1.")
+        return min(max(float(finished), 0), 1)
+
+    def _encode_sandbox(self) -> bytes:
+        if not isinstance(sandbox := self.sandbox, dict):
+            raise UsageError(f"context.sandbox is {sandbox!r:.80}: it must stay a dict.")
+        return self._catalog.codec.encode(sandbox, "context.sandbox") if sandbox else b"{}"
+
+    def _snapshot(self) -> Callable[[], bool]:
+        results, calls, parts = len(self._results.added), len(self._calls), len(self._parts)
+        sandbox = self._encode_sandbox()
+
+        def restore() -> bool:
+            del self._results.added[results:], self._calls[calls:], self._parts[parts:]
+            if self.sandbox == (before := msgspec.json.decode(sandbox)):
+                return False
+            self.sandbox.clear()
+            self.sandbox.update(before)
+            return True
+
+        return restore

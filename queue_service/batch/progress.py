@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from queue_service.backends.sql.batches import State, StoredBatch
-from queue_service.batch.position import Position
+from queue_service.batch.checkpoint import Checkpoint
 from queue_service.times import from_stamp, spoken
 
 _NAMES = "current|total|remaining|percentage|elapsed|estimate"
@@ -35,7 +35,7 @@ class Progress:
     batch_id: int
     title: str
     state: State
-    #: Rows under `context.each`, else operations.
+    #: These count rows under `context.each`, and otherwise operations.
     current: int
     total: int
     percentage: float
@@ -64,11 +64,11 @@ class Progress:
 
     @classmethod
     def of(cls, batch: StoredBatch) -> Self:
-        at = msgspec.json.decode(batch.position, type=Position)
+        at = msgspec.json.decode(batch.checkpoint, type=Checkpoint)
         current, total = at.operations_done, at.operations
         share = (current + at.fraction) / (total or 1)
-        if at.walk:
-            current, total = at.walk.current, at.walk.total
+        if at.rows:
+            current, total = at.rows.current, at.rows.total
         percentage, estimate = _percentage(share), None
         if batch.state == "succeeded":
             percentage, estimate = 100, timedelta(0)
@@ -108,7 +108,7 @@ class Progress:
 
 
 def _percentage(share: float) -> float:
-    """With as few decimals as keep it below 100."""
+    """Round it to as few decimals as keep it below 100."""
     exact = Decimal(f"{100 * share:.10f}")
     for decimals in range(10):
         rounded = exact.quantize(Decimal(10) ** -decimals, ROUND_HALF_UP)

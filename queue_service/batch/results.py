@@ -7,20 +7,20 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from queue_service.backends.sql.batch_entries import ERRORS, RESULTS, Series
+from queue_service.backends.sql.batches import ERRORS, RESULTS, StoredList
 from queue_service.backends.sql.database import Database
-from queue_service.batch.course import Course
 from queue_service.batch.progress import RowError
+from queue_service.batch.record import BatchRecord
 
 _PAGE = 1000
 
 
-def read(database: Database, series: Series, places: range, kind: Any = Any) -> Iterator[Any]:
-    """The entries at these places, a page at a time."""
+def read(database: Database, entries: StoredList, places: range, kind: Any = Any) -> Iterator[Any]:
+    """Yield the entries at these places, a page at a time."""
     decode = msgspec.json.Decoder(kind).decode
 
     def page(start: int) -> list[bytes]:
-        return database.read(lambda tx: series.read(tx, start, min(start + _PAGE, places.stop)))
+        return database.read(lambda tx: entries.read(tx, start, min(start + _PAGE, places.stop)))
 
     for start in places[::_PAGE]:
         yield from map(decode, page(start))
@@ -29,9 +29,9 @@ def read(database: Database, series: Series, places: range, kind: Any = Any) -> 
 class Results(Sequence[Any]):
     """A list that can only grow. What earlier steps appended is read when it is asked for."""
 
-    def __init__(self, database: Database, course: Course) -> None:
-        self._database, self._series = database, course.series(RESULTS)
-        self._stored = range(course.position.results_before, course.position.results)
+    def __init__(self, database: Database, record: BatchRecord) -> None:
+        self._database, self._list = database, record.stored_list(RESULTS)
+        self._stored = range(record.checkpoint.results_before, record.checkpoint.results)
         #: What this step has appended.
         self.added: list[Any] = []
 
@@ -49,7 +49,7 @@ class Results(Sequence[Any]):
         return len(self._stored) + len(self.added)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from read(self._database, self._series, self._stored)
+        yield from read(self._database, self._list, self._stored)
         yield from self.added
 
     def __getitem__(self, index: Any) -> Any:
@@ -58,7 +58,7 @@ class Results(Sequence[Any]):
             return [self[one] for one in place]
         if place >= len(self._stored):
             return self.added[place - len(self._stored)]
-        return next(read(self._database, self._series, self._stored[place : place + 1]))
+        return next(read(self._database, self._list, self._stored[place : place + 1]))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | Results) and list(self) == list(other)
@@ -78,13 +78,13 @@ class Remaining(NamedTuple):
 class BatchOutcome:
     """What the finished callback is told. Its lists are read when they are first asked for."""
 
-    def __init__(self, database: Database, course: Course) -> None:
-        self._database, self._series = database, course.series
-        self._at = at = msgspec.structs.replace(course.position)
-        self.batch_id = course.batch.id
-        self.success = course.error is None
+    def __init__(self, database: Database, record: BatchRecord) -> None:
+        self._database, self._list = database, record.stored_list
+        self._at = at = msgspec.structs.replace(record.checkpoint)
+        self.batch_id = record.stored.id
+        self.success = record.error is None
         #: The traceback of what stopped the batch.
-        self.error = None if course.error is None else bytes(course.error).decode()
+        self.error = None if record.error is None else bytes(record.error).decode()
         self.elapsed = timedelta(seconds=at.elapsed - at.elapsed_before)
 
     def __repr__(self) -> str:
@@ -101,8 +101,8 @@ class BatchOutcome:
     @cached_property
     def remaining(self) -> list[Remaining]:
         """The operation that failed, and those after it."""
-        calls = self._read(self._at.number, self._at.place, self._at.part.size, Any)
+        calls = self._read(self._at.part_number, self._at.place, self._at.part.size, Any)
         return [Remaining(c["name"], c.get("args", []), c.get("kwargs", {})) for c in calls]
 
-    def _read(self, series: int, start: int, stop: int, kind: Any) -> list[Any]:
-        return list(read(self._database, self._series(series), range(start, stop), kind))
+    def _read(self, number: int, start: int, stop: int, kind: Any) -> list[Any]:
+        return list(read(self._database, self._list(number), range(start, stop), kind))

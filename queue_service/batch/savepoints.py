@@ -1,6 +1,6 @@
 """Keeps or undoes one row's writes within a step's transaction.
 
-In a lent transaction, `commit()` sets a savepoint and `rollback()` returns to it. Neither sends
+In a worker's transaction, `commit()` sets a savepoint and `rollback()` returns to it. Neither sends
 anything, or takes a lock, while the transaction is unused.
 """
 
@@ -17,22 +17,22 @@ if TYPE_CHECKING:
 
 
 class Savepoints:
-    def __init__(self, lent: SQLWorkerTransaction) -> None:
-        self._lent = lent
+    def __init__(self, transaction: SQLWorkerTransaction) -> None:
+        self.transaction = transaction
         self._session: Session | None = None
 
     @property
     def session(self) -> Session:
-        self._session = self._lent.session
+        self._session = self.transaction.session
         return self._session
 
     @property
     def in_use(self) -> bool:
         """Whether anything was sent, or may wait in the session to be."""
-        return self._lent.begun or (self._session is not None and self._session.in_transaction())
+        return self.transaction.begun or bool(self._session and self._session.in_transaction())
 
     def watch(self) -> None:
-        connection = self._lent.connection
+        connection = self.transaction.connection
         self._outer = connection.get_transaction() or connection.begin()
         self._inner: SessionTransaction | None = None
 
@@ -56,16 +56,16 @@ class Savepoints:
                 session.commit()
             finally:
                 session.expire_on_commit = expire
-        self._lent.connection.commit()
+        self.transaction.connection.commit()
         self.watch()
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """An error undoes all that was written within, even what the user has committed."""
-        send = self._lent.connection.exec_driver_sql
+        send = self.transaction.connection.exec_driver_sql
         self.keep()
         send("SAVEPOINT qs_rows")
-        send("SAVEPOINT qs_worker")  # the user's commit releases this one, and not the one above
+        send("SAVEPOINT qs_worker")  # The user's commit releases this one, and not the one above.
         try:
             yield
         except Exception:
@@ -76,6 +76,6 @@ class Savepoints:
     def undo(self) -> None:
         if self._session:
             self._session.rollback()
-        self._lent.connection.rollback()
-        self._lent.rollback()  # SQLAlchemy sends no rollback after a commit that failed
+        self.transaction.connection.rollback()
+        self.transaction.rollback()  # SQLAlchemy sends none after a commit that failed.
         self.watch()

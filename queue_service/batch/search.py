@@ -1,4 +1,4 @@
-"""Finds the rows for which the database refused to commit a chunk.
+"""Finds the rows for which the database refused to commit a step.
 
 A deferred constraint names no row, and a row that breaks one alone may be sound together with a
 later row. So rows are tried in groups, and those that fail are tried again after the others.
@@ -11,13 +11,13 @@ from math import ceil
 Attempt = Callable[[list[int]], Exception | None]
 
 #: A group that fails is split into this many.
-_PARTS = 8
+_GROUPS = 8
 #: Among more failing rows than this, looking for those that need each other takes too long.
 _MOST_COMPARED = 32
 
 
 def find_bad_rows(count: int, attempt: Attempt) -> dict[int, Exception]:
-    """The error of each row without which the others can be stored, by its index."""
+    """Return the error of each row without which the others can be stored, by its index."""
     errors: dict[int, Exception] = {}
 
     def failing(rows: list[int]) -> list[int]:
@@ -26,14 +26,14 @@ def find_bad_rows(count: int, attempt: Attempt) -> dict[int, Exception]:
         if len(rows) == 1:
             errors[rows[0]] = error
             return rows
-        size = ceil(len(rows) / _PARTS)
+        size = ceil(len(rows) / _GROUPS)
         return [row for at in range(0, len(rows), size) for row in failing(rows[at : at + size])]
 
     bad = failing(list(range(count)))
     while len(fewer := failing(bad[::-1])) < len(bad):
         bad = fewer
 
-    # Rows that refer to each other fail alone too. A row is bad if its error stays in company.
+    # Rows that refer to each other fail alone too. A row is bad if its error stays among them.
     doubtful = sorted(bad)
     while 1 < len(doubtful) <= _MOST_COMPARED:
         if (error := attempt(doubtful)) is None:

@@ -7,23 +7,15 @@ from datetime import datetime
 from math import inf
 from typing import Any, Literal
 
-import msgspec
-
 from queue_service.backends.sql import batches, updates
 from queue_service.backends.sql.transaction import Transaction
-from queue_service.backends.sql.updates import UpdateState
-from queue_service.batch.builder import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE
-from queue_service.batch.catalog import Operation
-from queue_service.batch.course import Course, Draft
-from queue_service.batch.manager import BatchManager
-from queue_service.batch.position import Part
-from queue_service.batch.progress import Progress, RowError
-from queue_service.batch.worker import Watcher
+from queue_service.batch.checkpoint import Part
+from queue_service.batch.manager import BatchManager, Watcher
+from queue_service.batch.progress import Progress
+from queue_service.batch.record import BatchRecord, NewPart
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.names import check_integer, check_name
-from queue_service.times import from_stamp
-
-_LEASE_TIME = 30.0
+from queue_service.queues.queue import DEFAULT_LEASE_TIME
 
 
 @dataclass(frozen=True)
@@ -55,9 +47,8 @@ class Updates:
         self._add(function, Update(module, name, "post-update", _first_line(function)))
 
     def all(self) -> list[Update]:
-        """In the order in which they run."""
-        states = self._database.read(updates.states)
-        applied = {name: from_stamp(s.applied) for name, s in states.items() if s.applied}
+        """List them in the order in which they run."""
+        applied = self._database.read(updates.applied_at)
         known = (replace(u, applied=applied.get(u.name)) for u in self._registered.values())
         return sorted(known, key=lambda u: (u.type == "post-update", u.module, u.id))
 
@@ -67,7 +58,7 @@ class Updates:
     def apply(self, update: Update, watch: Watcher | None = None) -> Progress | None:
         """Run it to its end, or wait while another host does. None if it was applied already."""
         batch_id = self._database.write(lambda tx: self._begin(tx, update.name))
-        return None if batch_id is None else self._manager.drive(batch_id, inf, watch)
+        return None if batch_id is None else self._manager.run(batch_id, inf, watch)
 
     def mark_applied(self) -> list[Update]:
         """Record every pending update without running it, as a fresh install needs."""
@@ -75,14 +66,14 @@ class Updates:
 
         def work(tx: Transaction) -> None:
             for update in pending:
-                _overrule(tx, update.name, tx.now())
+                _set_applied(tx, update.name, tx.now())
 
         self._database.write(work)
         return pending
 
     def reset(self, name: str) -> None:
         """Make an update pending, with an empty sandbox."""
-        self._database.write(lambda tx: _overrule(tx, self.named(name).name, 0))
+        self._database.write(lambda tx: _set_applied(tx, self.named(name).name, 0))
 
     def named(self, name: str) -> Update:
         if name not in self._registered:
@@ -90,41 +81,33 @@ class Updates:
             raise NotFoundError(f"There is no update {name!r}. The app has: {known}.")
         return self._registered[name]
 
-    def errors(self, progress: Progress) -> list[RowError]:
-        """The rows that failed under `context.each` in that run of an update."""
-        return self._manager.errors(progress)
-
     def _add(self, function: Callable[..., Any], update: Update) -> None:
         check_name(update.module, "An update's module")
-        name, catalog = check_name(update.name, "An update's name"), self._manager.catalog
+        name = check_name(update.name, "An update's name")
         if name in self._registered:
             raise UsageError(f"There are two updates called {name}. Give each its own.")
-        operation = Operation(name, function, catalog.codec.limit)
-        operation.call_with((), {})  # refuses parameters that nothing would fill
-        self._registered[name], catalog.updates[name] = update, operation
+        self._manager.catalog.add_update(function, name)
+        self._registered[name] = update
 
     def _begin(self, tx: Transaction, name: str) -> int | None:
-        state = updates.lock(tx, name)
-        if state.applied:
+        applied, batch_id = updates.lock(tx, name)
+        if applied:
             return None
-        if not state.batch_id:
-            part = Part(name, INIT_MESSAGE, PROGRESS_MESSAGE, ERROR_MESSAGE, None, None)
-            call = msgspec.json.encode(self._manager.catalog.updates[name].call_with((), {}))
-            state = UpdateState(
-                0, Course.begin(tx, [Draft(part, [call])], _LEASE_TIME, name).batch.id
-            )
-            updates.save(tx, name, state)
-        elif (course := Course.load(tx, state.batch_id)).batch.state == "failed":
-            course.resume(tx)
-        return state.batch_id
+        if not batch_id:
+            parts = [NewPart(Part(name), [self._manager.catalog.updates[name].encode_call((), {})])]
+            batch_id = BatchRecord.create(tx, parts, DEFAULT_LEASE_TIME, name)
+            updates.save(tx, name, batch_id=batch_id)
+        elif (record := BatchRecord.load(tx, batch_id)).stored.state == "failed":
+            record.resume(tx)
+        return batch_id
 
 
-def _overrule(tx: Transaction, name: str, applied: int) -> None:
+def _set_applied(tx: Transaction, name: str, applied: int) -> None:
     """Set an update's record, and stop any run of it."""
-    batch_id = updates.lock(tx, name).batch_id
+    _, batch_id = updates.lock(tx, name)
     if batches.find(tx, batch_id):
-        Course.cancel(tx, batch_id)
-    updates.save(tx, name, UpdateState(applied))
+        BatchRecord.cancel(tx, batch_id)
+    updates.save(tx, name, applied=applied)
 
 
 def _first_line(function: Callable[..., Any]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from queue_service.batch.manager import LIST_LIMIT
 from queue_service.batch.progress import Progress
 from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, duration, json_option, locator_options, with_app
@@ -16,6 +17,7 @@ from queue_service.cli.output import complain, plain, print_json, print_table, s
 from queue_service.cli.progress import INTERRUPTED, watching
 from queue_service.cli.updatedb import updatedb
 from queue_service.errors import UsageError
+from queue_service.queues.queue import DEFAULT_LEASE_TIME
 from queue_service.service import QueueService
 from queue_service.tracebacks import headline
 
@@ -41,7 +43,7 @@ def batch() -> None:
 @click.option(
     "--lease-time",
     type=duration,
-    default="30s",
+    default=f"{DEFAULT_LEASE_TIME:g}s",
     show_default=True,
     help="How long after a kill the batch can go on.",
 )
@@ -91,7 +93,7 @@ def cancel(locator: Locator, batch_id: int) -> None:
 
 
 @batch.command("list")
-@click.option("--limit", type=click.IntRange(1), default=50, show_default=True, metavar="N")
+@click.option("--limit", type=click.IntRange(1), default=LIST_LIMIT, show_default=True, metavar="N")
 @json_option
 @with_app
 def list_(locator: Locator, limit: int, as_json: bool) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
+from queue_service.batch.manager import Watcher
 from queue_service.batch.progress import Progress
-from queue_service.batch.worker import Watcher
 from queue_service.cli.output import plain, say
 from queue_service.runner.signals import handling, stop_signals
 from queue_service.times import spoken
@@ -34,8 +34,8 @@ def _lines(every_message: bool) -> Iterator[Watcher]:
     def watch(progress: Progress) -> None:
         nonlocal line, message, due_at
         latest = f"{progress.percentage:>3}% {_words(progress)}"
-        news = every_message and progress.message != message
-        if latest != line and (news or progress.done or monotonic() >= due_at):
+        is_new = every_message and progress.message != message
+        if latest != line and (is_new or progress.done or monotonic() >= due_at):
             say(latest)
             line, message, due_at = latest, progress.message, monotonic() + _INTERVAL
 

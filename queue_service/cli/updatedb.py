@@ -5,12 +5,13 @@ from dataclasses import asdict
 
 import click
 
-from queue_service.batch.updates import Update, Updates
+from queue_service.batch.updates import Update
 from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, json_option, with_app, yes_option
 from queue_service.cli.output import complain, plain, print_json, print_table, say
 from queue_service.cli.progress import INTERRUPTED, watching
 from queue_service.errors import UsageError
+from queue_service.service import QueueService
 
 
 @click.command()
@@ -26,7 +27,8 @@ def updatedb(
     """Run the pending updates, each once."""
     if status + mark_applied + (reset is not None) > 1 or (as_json and not status):
         raise UsageError("Give one of --status, --mark-applied and --reset. --json needs --status.")
-    updates = locator.service(needs_app=True).updates
+    service = locator.service(needs_app=True)
+    updates = service.updates
     if reset is not None:
         name = updates.named(reset).name
         _confirm(f"Make {name} run again from its start?", yes)
@@ -46,7 +48,7 @@ def updatedb(
         say(f"Marked as applied: {len(updates.mark_applied())}.")
     elif not status:
         _confirm("Run these updates?", yes)
-        return _apply(updates, listed)
+        return _apply(service, listed)
     return 0
 
 
@@ -62,17 +64,17 @@ def _confirm(question: str, yes: bool) -> None:
         click.confirm(question, abort=True)
 
 
-def _apply(updates: Updates, pending: Sequence[Update]) -> int:
+def _apply(service: QueueService, pending: Sequence[Update]) -> int:
     again = "It is still pending: queue-service updatedb goes on where it stopped."
     for update in pending:
         say(f"Running {update.name}.")
         try:
             with watching(every_message=True) as watch:
-                progress = updates.apply(update, watch)
+                progress = service.updates.apply(update, watch)
         except KeyboardInterrupt:
             complain(f"Interrupted {update.name}. {again}")
             return INTERRUPTED
-        for error in updates.errors(progress) if progress else ():
+        for error in service.batch_manager.errors(progress) if progress else ():
             complain(plain(error, one_line=True))
         if progress and not progress.success:
             complain(progress.error or "It was reset or marked as applied from elsewhere.")

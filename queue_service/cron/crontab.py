@@ -6,22 +6,28 @@ from datetime import datetime, timedelta, tzinfo
 from functools import partial
 from typing import Any
 
+from queue_service.backends.records import HOOK_QUEUES, Action, ClaimedItem, Outcome
 from queue_service.backends.sql import enqueue, failures, finish, hooks
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.database import RUNNER_TIMEOUT
 from queue_service.backends.sql.hooks import HookState
 from queue_service.backends.sql.transaction import Transaction
-from queue_service.cron.hook import Hook
 from queue_service.cron.schedule import Schedule, zone_of
-from queue_service.cron.timetables import EachRun, Every, Scheduled, Timetable
+from queue_service.cron.triggers import CronTrigger, IntervalTrigger, Trigger
 from queue_service.errors import NotFoundError, UsageError
-from queue_service.queues.functions import TRANSACTIONAL, examine
+from queue_service.queues.functions import TRANSACTIONAL, Function, examine
 from queue_service.queues.names import check_name
 from queue_service.queues.workers import HookKeywords, WorkerOptions
+from queue_service.runner.calls import await_user
+from queue_service.runner.claim import Claim, ServedQueue
+from queue_service.runner.dispatcher import Pool, QueueSpec
+from queue_service.runner.executor import Executor
+from queue_service.runner.report import Report
 from queue_service.times import SECOND, Duration, from_stamp, seconds
+from queue_service.tracebacks import headline
 
 _DEFAULTS: HookKeywords = {"max_attempts": 3}
-_ALL = 1000  # more ticks than a hook's queue ever holds
+_ALL = 1000  # A hook's queue never holds this many ticks.
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,81 @@ class HookStatus:
     next_tick: datetime
     #: Whether it runs on each main cron run, so that `next_tick` holds only for a daemon.
     each_run: bool
+
+
+class Hook(Executor):
+    """Its tick runs as the one item of a reserved queue, under the usual lease."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        trigger: Trigger,
+        zone: tzinfo,
+        options: WorkerOptions,
+        backend: SQLBackend,
+    ) -> None:
+        queue = ServedQueue(HOOK_QUEUES + name, backend, options, function.is_async)
+        super().__init__(queue, QueueSpec(queue.name, Pool.HOOKS, largest_claim=1, counted=False))
+        self.name, self.trigger, self._zone = name, trigger, zone
+        self._function = function
+
+    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
+        return self.call_function(self._function, claim, item, **self._arguments(item))
+
+    async def call_async(self, claim: Claim, item: ClaimedItem) -> None:
+        await await_user(self._function.call, **self._arguments(item))
+
+    def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
+        if outcome.action in (Action.DONE, Action.COMMITTED):
+            report.add(Report(hooks_run=len(items)))
+        else:
+            problem = f"hook {self.name!r} failed: {headline(outcome.error)}"
+            report.add(Report(hooks_failed=1, problems=[problem]))
+
+    def last_tick(self, state: HookState, now: int) -> int | None:
+        is_same = state.timetable == self.trigger.fingerprint
+        is_valid = is_same and not self.trigger.starts_anew(state.last_tick, now)
+        return state.last_tick if is_valid else None
+
+    def fire_if_due(self, tx: Transaction, *, always: bool) -> int:
+        """Return the last tick as it is now stored."""
+        state, now = hooks.lock(tx, self.name), tx.now()
+        last = self.last_tick(state, now)
+        stored = 0 if self.trigger.starts_anew(state.last_tick, now) else state.last_tick
+        tick = now if always else self.trigger.due(last, now)
+        # During a rolling deploy two triggers take turns at being new. Neither may repeat a tick.
+        if tick is not None and (last is not None or tick > stored):
+            self.queue_tick(tx, tick)
+        latest = max(tick or last or now, stored)
+        hooks.set_tick(tx, self.name, self.trigger.fingerprint, latest)
+        return latest
+
+    def queue_tick(self, tx: Transaction, tick: int) -> None:
+        """It replaces any earlier tick that nobody holds: of missed ticks, only the latest runs."""
+        queue = self.queue.name
+        finish.end_some(tx, queue, _ALL, spare_leased=True)
+        failures.discard(tx, queue, failures.next_ids(tx, queue, 0, _ALL))
+        enqueue.add_ready(tx, queue, b"%d" % tick)
+
+    def status(self, state: HookState, now: int) -> HookStatus:
+        next_tick = self.trigger.next_after(self.last_tick(state, now), now)
+        return HookStatus(
+            name=self.name,
+            schedule=self.trigger.text,
+            timezone=str(self._zone),
+            last_run=self._local(state.last_run) if state.last_run else None,
+            duration=timedelta(microseconds=state.duration) if state.last_run else None,
+            last_error=state.error,
+            next_tick=self._local(next_tick),
+            each_run=self.trigger.each_run,
+        )
+
+    def _local(self, moment: int) -> datetime:
+        return from_stamp(moment).astimezone(self._zone)
+
+    def _arguments(self, item: ClaimedItem) -> dict[str, Any]:
+        return {"tick": self._local(int(item.payload))} if "tick" in self._function.wants else {}
 
 
 class Crontab:
@@ -64,13 +145,13 @@ class Crontab:
         zone = self._zone if timezone is None else zone_of(timezone)
         if isinstance(schedule, Schedule):
             zone, schedule = schedule.timezone, schedule.expression
-        timetable = _timetable(schedule, every, zone)
-        self.hooks[name] = Hook(name, function, timetable, zone, options, self._backend)
+        trigger = _trigger(schedule, every, zone)
+        self.hooks[name] = Hook(name, function, trigger, zone, options, self._backend)
         if function.transactional:
             self._backend.expect_sessions()
 
     def named(self, names: Sequence[str]) -> list[Hook]:
-        """These hooks, or all of them if no names are given."""
+        """Return these hooks, or all of them if no names are given."""
         for name in names:
             if name not in self.hooks:
                 known = ", ".join(map(repr, self.hooks)) or "none"
@@ -80,17 +161,17 @@ class Crontab:
     def fire_due(self, chosen: Sequence[Hook], *, main_run: bool) -> float:
         """Queue each tick that has come, and return the seconds until the next.
 
-        It writes nothing unless a tick is due or a timetable is new.
+        It writes nothing unless a tick is due or a trigger is new.
         """
         now, states = self._read()
         upcoming = []
         for hook in chosen:
-            last = _last_tick(hook, states.get(hook.name), now)
-            always = main_run and isinstance(hook.timetable, EachRun)
-            if always or last is None or hook.timetable.next_after(last, now) <= now:
-                fire = partial(_fire_if_due, hook=hook, always=always)
+            last = hook.last_tick(states.get(hook.name, HookState()), now)
+            always = main_run and hook.trigger.each_run
+            if always or last is None or hook.trigger.next_after(last, now) <= now:
+                fire = partial(hook.fire_if_due, always=always)
                 last = self._database.write(fire, timeout=RUNNER_TIMEOUT)
-            upcoming.append(hook.timetable.next_after(last, now))
+            upcoming.append(hook.trigger.next_after(last, now))
         return (min(upcoming) - self._database.read(Transaction.now)) / SECOND if upcoming else 3600
 
     def force(self, chosen: Sequence[Hook]) -> None:
@@ -99,13 +180,15 @@ class Crontab:
         def queue_ticks(tx: Transaction) -> None:
             for hook in sorted(chosen, key=lambda hook: hook.name):
                 hooks.lock(tx, hook.name)
-                _queue_tick(tx, hook, tx.now())
+                hook.queue_tick(tx, tx.now())
 
         self._database.write(queue_ticks)
 
     def statuses(self) -> list[HookStatus]:
         now, states = self._read()
-        return [_status(hook, states.get(name), now) for name, hook in self.hooks.items()]
+        return [
+            hook.status(states.get(name, HookState()), now) for name, hook in self.hooks.items()
+        ]
 
     def states(self) -> dict[str, HookState]:
         """What is stored of each hook, including those that this app does not register."""
@@ -115,53 +198,9 @@ class Crontab:
         return self._database.read(lambda tx: (tx.now(), hooks.states(tx)), timeout=RUNNER_TIMEOUT)
 
 
-def _timetable(schedule: str | None, every: Duration | None, zone: tzinfo) -> Timetable:
+def _trigger(schedule: str | None, every: Duration | None, zone: tzinfo) -> Trigger:
     if schedule is not None and every is not None:
         raise UsageError("A hook has both a schedule and every. Give one of them.")
     if schedule is not None:
-        return Scheduled(Schedule(schedule, zone))
-    return EachRun() if every is None else Every(seconds(every, "every", positive=True))
-
-
-def _last_tick(hook: Hook, state: HookState | None, now: int) -> int | None:
-    if not state or state.timetable != hook.timetable.fingerprint:
-        return None
-    return None if hook.timetable.starts_anew(state.last_tick, now) else state.last_tick
-
-
-def _fire_if_due(tx: Transaction, hook: Hook, always: bool) -> int:
-    state, now = hooks.lock(tx, hook.name), tx.now()
-    last = _last_tick(hook, state, now)
-    if hook.timetable.starts_anew(state.last_tick, now):
-        state = HookState()
-    tick = now if always else hook.timetable.due(last, now)
-    # During a rolling deploy two timetables take turns at being new. Neither may repeat a tick.
-    spent = last is None and tick is not None and tick <= state.last_tick
-    if tick is not None and not spent:
-        _queue_tick(tx, hook, tick)
-    latest = tick or last or now
-    hooks.set_tick(tx, hook.name, hook.timetable.fingerprint, max(latest, state.last_tick))
-    return max(latest, state.last_tick)
-
-
-def _queue_tick(tx: Transaction, hook: Hook, tick: int) -> None:
-    """It replaces any earlier tick that nobody holds: of missed ticks, only the latest runs."""
-    queue = hook.queue.name
-    finish.end_some(tx, queue, _ALL, spare_leased=True)
-    failures.discard(tx, queue, failures.next_ids(tx, queue, 0, _ALL))
-    enqueue.add_ready(tx, queue, b"%d" % tick)
-
-
-def _status(hook: Hook, state: HookState | None, now: int) -> HookStatus:
-    next_tick = hook.timetable.next_after(_last_tick(hook, state, now), now)
-    state = state or HookState()
-    return HookStatus(
-        name=hook.name,
-        schedule=hook.timetable.text,
-        timezone=str(hook.zone),
-        last_run=from_stamp(state.last_run).astimezone(hook.zone) if state.last_run else None,
-        duration=timedelta(microseconds=state.duration) if state.last_run else None,
-        last_error=state.error,
-        next_tick=from_stamp(next_tick).astimezone(hook.zone),
-        each_run=isinstance(hook.timetable, EachRun),
-    )
+        return CronTrigger(Schedule(schedule, zone))
+    return IntervalTrigger(None if every is None else seconds(every, "every", positive=True))

@@ -18,7 +18,7 @@ log = logging.getLogger("queue_service")
 
 #: The name of our own job store and executor, and the prefix of our jobs' ids.
 ALIAS = "queue_service"
-#: Seconds between looks when no tick is near. It bounds the harm of a clock that is set anew.
+#: A job waits this many seconds at most, which bounds the harm of a clock that is changed.
 _LONGEST_WAIT = 20.0
 _RETRY_AFTER = 1.0
 
@@ -51,9 +51,9 @@ def add_jobs(scheduler: Any, jobs: dict[str, Job]) -> None:
             jobstore=ALIAS,
             executor=ALIAS,
             next_run_time=datetime.now(UTC),
-            misfire_grace_time=None,  # by default, a call that is a second late is dropped
+            misfire_grace_time=None,  # By default, a call that is a second late is dropped.
             coalesce=True,
-            max_instances=3,  # a second one returns at once, which APScheduler would warn of
+            max_instances=3,  # APScheduler would warn of a second one. It returns at once.
         )
 
 

@@ -40,19 +40,19 @@ def batch(batch_id: int) -> str:
     pager = Pager(progress.error_count)
     errors = service().batch_errors(batch_id, limit=PAGE, offset=pager.offset)
     return render_template(
-        "batch.html", batch=progress, onward=_onward(progress), errors=errors, pager=pager
+        "batch.html", batch=progress, onward=_redirect_target(progress), errors=errors, pager=pager
     )
 
 
 @pages.route("/progress/<int:batch_id>/<secret>", methods=["GET", "POST"])
 @self_guarded
 def progress(batch_id: int, secret: str) -> Response | str:
-    if not _opens(secret, batch_id):
+    if not _is_right_secret(secret, batch_id):
         abort(404, "This link is wrong, or what it led to has been removed.")
     if request.method == "POST":
         check_csrf()
     progress = _progress(batch_id)
-    if (onward := _onward(progress)) and request.method != "POST":
+    if (onward := _redirect_target(progress)) and request.method != "POST":
         return redirect(onward, 303)
     return render_template("progress.html", batch=progress, onward=onward)
 
@@ -69,7 +69,7 @@ def resume(batch_id: int) -> Response:
     return redirect(url_for(".batch", batch_id=batch_id), 303)
 
 
-def _opens(secret: str, batch_id: int) -> bool:
+def _is_right_secret(secret: str, batch_id: int) -> bool:
     try:
         return matches(secret, service().batch_secret(batch_id))
     except UsageError:
@@ -84,7 +84,7 @@ def _progress(batch_id: int) -> Progress:
     return service().batch_progress(batch_id)
 
 
-def _onward(progress: Progress) -> str | None:
+def _redirect_target(progress: Progress) -> str | None:
     """Where a batch that has succeeded sends its visitor: a web page, never a script."""
     target = progress.redirect
     if progress.success and target and target.isprintable():

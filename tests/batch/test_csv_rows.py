@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queue_service import CsvRows, SourceError
-from queue_service.batch.sources import BadRow, Surroundings
+from queue_service.batch.sources.base import BadRow, ReadContext
 
 CLEAN = "email,name\na@example.org,Åsa\nb@example.org, 007\n"
 ROWS = [{"email": "a@example.org", "name": "Åsa"}, {"email": "b@example.org", "name": " 007"}]
@@ -24,11 +24,11 @@ def path(tmp_path):
 def read(path, content, steps=(), **options):
     """The rows under their numbers. Each step reads a page, and keeps only some of its rows."""
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    around = Surroundings(path.parent, None)
-    cursor, total = CsvRows(path.name, **options).start(around)
+    context = ReadContext(path.parent, None)
+    cursor, total = CsvRows(path.name, **options).start(context)
     rows = []
     for size, kept in [*steps, (total + 1, total)]:
-        page = CsvRows(path.name, **options).read(around, cursor, size)
+        page = CsvRows(path.name, **options).read(context, cursor, size)
         if kept := min(kept, len(page.rows)):
             rows += [(page.label(index), page.rows[index]) for index in range(kept)]
             cursor = msgspec.json.decode(msgspec.json.encode(page.cursor_after(kept)))
@@ -136,16 +136,16 @@ def test_a_row_with_extra_cells_is_a_bad_row(path):
 def test_a_broken_or_ambiguous_file_is_refused_before_any_row(path, content, options, complaint):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     with pytest.raises(SourceError, match=complaint):
-        CsvRows(path, **options).start(Surroundings(path.parent, None))
+        CsvRows(path, **options).start(ReadContext(path.parent, None))
 
 
 def test_what_is_no_file_is_refused(path):
-    around = Surroundings(path.parent, None)
+    context = ReadContext(path.parent, None)
     with pytest.raises(SourceError, match="No such file"):
-        CsvRows(path).start(around)
+        CsvRows(path).start(context)
     os.mkfifo(path)
     with pytest.raises(SourceError, match="not a file that can be read twice"):
-        CsvRows(path).start(around)
+        CsvRows(path).start(context)
 
 
 CELLS = st.text(st.sampled_from('a1 ,;\t"\r\n\\é€🎉\ufeff\u2028\x85'), max_size=5)
@@ -178,15 +178,15 @@ def test_resuming_anywhere_gives_the_rows_that_were_written(
 
 def test_resuming_does_not_go_over_the_earlier_rows(path, monkeypatch):
     path.write_text("n\n" + "".join(f"{n}\n" for n in range(5000)))
-    source, around = CsvRows(path), Surroundings(path.parent, None)
-    cursor = source.read(around, source.start(around)[0], 4990).cursor_after(4990)
+    source, context = CsvRows(path), ReadContext(path.parent, None)
+    cursor = source.read(context, source.start(context)[0], 4990).cursor_after(4990)
     lines, reader = [], csv.reader
 
     def spy(given, **options):
         return reader((lines.append(line) or line for line in given), **options)
 
     monkeypatch.setattr(csv, "reader", spy)
-    assert source.read(around, cursor, 2).rows == [{"n": "4990"}, {"n": "4991"}]
+    assert source.read(context, cursor, 2).rows == [{"n": "4990"}, {"n": "4991"}]
     assert lines == ["4990\n", "4991\n"]
 
 

@@ -16,7 +16,7 @@ from queue_service import (
     SetupError,
     UsageError,
 )
-from queue_service.batch.step import IDLE_CALLS, IDLE_DATABASE_CALLS
+from queue_service.batch.record import IDLE_CALLS, IDLE_DATABASE_CALLS
 from tests.support.batches import enter
 
 sqlite = pytest.mark.only("sqlite")
@@ -164,7 +164,7 @@ def test_a_callback_that_raises_fails_the_batch_and_runs_again_only_on_resume(se
     assert (calls, ledger()) == ([True, True], [2])
 
 
-def test_a_batch_passes_between_drivers_and_a_tiny_limit_still_takes_a_step(
+def test_a_batch_passes_between_runners_and_a_tiny_limit_still_takes_a_step(
     service, count, outcomes
 ):
     batch_id = service.batch("T", finished="report").add_operation(count, 4).start()

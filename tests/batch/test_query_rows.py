@@ -17,7 +17,7 @@ from sqlalchemy.orm import (
 )
 
 from queue_service import QueryRows, UsageError
-from queue_service.batch.sources import Surroundings
+from queue_service.batch.sources.base import ReadContext
 
 
 class Size(enum.Enum):
@@ -76,12 +76,12 @@ def session(engine):
         yield session
 
 
-def walk(session, source, size=3):
+def all_rows(session, source, size=3):
     """Every row, with the cursor stored as JSON between pages."""
-    around = Surroundings(None, lambda: session)
-    cursor, total = source.start(around)
+    context = ReadContext(None, lambda: session)
+    cursor, total = source.start(context)
     rows = []
-    while len(rows) <= total and (page := source.read(around, cursor, size)).rows:
+    while len(rows) <= total and (page := source.read(context, cursor, size)).rows:
         rows += page.rows
         cursor = msgspec.json.decode(msgspec.json.encode(page.cursor_after(len(page.rows))))
     assert len(rows) == total
@@ -94,14 +94,14 @@ def test_every_row_comes_once_whatever_the_keys_type_with_ties_and_nulls(session
 
     session.execute(things.insert(), [{"id": n + 1, **values(n % 9)} for n in range(27)])
     for key in [*KEYS, ["flag", things.c.word]]:
-        rows = walk(session, QueryRows(sa.select(things.c.id), key), size=2)
+        rows = all_rows(session, QueryRows(sa.select(things.c.id), key), size=2)
         assert sorted(rows) == [(n + 1,) for n in range(27)], key
 
 
 @pytest.mark.only("sqlite")
 def test_a_datetime_that_sqlite_wrote_itself_is_a_key_too(session):
     session.execute(things.insert().values([{"moment": sa.func.now()}] * 7))
-    assert len(walk(session, QueryRows(sa.select(things), things.c.moment))) == 7
+    assert len(all_rows(session, QueryRows(sa.select(things), things.c.moment))) == 7
 
 
 def test_joins_aliases_groups_and_eager_loads_are_paged_whole(session):
@@ -122,9 +122,9 @@ def test_joins_aliases_groups_and_eager_loads_are_paged_whole(session):
         (sa.select(Player.team_id, sa.func.count()).group_by(Player.team_id), Player.team_id),
         (sa.select(Player.shirt).distinct(), "shirt"),
     ]:
-        rows = walk(session, QueryRows(query, key))
+        rows = all_rows(session, QueryRows(query, key))
         assert sorted(map(repr, rows)) == sorted(map(repr, session.execute(query))), str(query)
-    teams = walk(session, QueryRows(sa.select(Team).options(joinedload(Team.players))))
+    teams = all_rows(session, QueryRows(sa.select(Team).options(joinedload(Team.players))))
     assert [(team.id, len(team.players)) for team in teams] == [(n, n % 3) for n in range(1, 41)]
 
 
@@ -140,7 +140,7 @@ def test_a_query_that_cannot_be_paged_safely_is_refused(session):
         ([sa.select(Team), Team.id.desc()], "without desc"),
     ]:
         with pytest.raises(UsageError, match=complaint):
-            walk(session, QueryRows(*arguments))
+            all_rows(session, QueryRows(*arguments))
 
 
 def test_rows_may_change_under_a_batch_and_errors_name_their_keys(service, session):

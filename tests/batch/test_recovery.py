@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import text
 
-from queue_service.batch.worker import MAX_ATTEMPTS
+from queue_service.batch.executor import MAX_ATTEMPTS
 from tests.support.batches import enter
 from tests.support.waiting import wait_until
 
@@ -24,7 +24,7 @@ def die_once(flag):
 def load(context):
     def row(row):
         context.connection.execute(text("INSERT INTO ledger VALUES (:n)"), {"n": int(row["n"])})
-        time.sleep(0.011 * (int(row["n"]) % 100 > 88))  # a chunk ends between any two kills
+        time.sleep(0.011 * (int(row["n"]) % 100 > 88))  # a step ends between any two kills
         if row["n"].endswith("50"):
             die_once(row["n"])
     context.each(CsvRows(HERE / "rows.csv"), row)
@@ -166,7 +166,7 @@ def test_the_apps_own_writers_get_in_during_an_import(site, url, ledger):
         def load(context):
             insert = text("INSERT INTO ledger VALUES (1)")
             context.each(range(10**9), lambda n: context.connection.execute(insert))
-            note("chunk")
+            note("step")
     """)
     importer = site.start("queue-service", "batch", "run", "load")
     site.wait_for_notes(6)
@@ -178,4 +178,4 @@ def test_the_apps_own_writers_get_in_during_an_import(site, url, ledger):
             waits.append((after := len(site.notes())) - before)
             wait_until(lambda: len(site.notes()) > after)
     assert importer.poll() is None
-    assert sorted(waits)[4] <= 2, "a writer should sit out no more than two chunks"
+    assert sorted(waits)[4] <= 2, "a writer should sit out no more than two steps"

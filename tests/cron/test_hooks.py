@@ -18,10 +18,10 @@ def set_clock(service, moment):
     service.database.clock_offset = to_stamp(target) - to_stamp(datetime.now(UTC))
 
 
-def ticks_at(service, *moments, **timetable):
+def ticks_at(service, *moments, **when):
     """For each moment, the tick that a main cron run then ran, if any."""
     ran = []
-    service.cron(name="hook", **timetable)(lambda tick: ran.append(f"{tick:%dT%H:%M}"))
+    service.cron(name="hook", **when)(lambda tick: ran.append(f"{tick:%dT%H:%M}"))
     seen = []
     for moment in moments:
         set_clock(service, moment)

@@ -1,22 +1,30 @@
-"""The row of each batch. Whoever changes a running one locks its item first."""
+"""The row and the lists of each batch. Whoever changes a running one locks its item first."""
 
+import hashlib
+from collections.abc import Sequence
+from time import monotonic
 from typing import Literal, NamedTuple
 
-from sqlalchemy import bindparam, case, select
+from sqlalchemy import bindparam, case, delete, select
 
+from queue_service.backends.records import ADD_BYTES, ADD_ITEMS, RESERVED
 from queue_service.backends.sql import failures, finish
+from queue_service.backends.sql.database import RUNNER_TIMEOUT, Database
 from queue_service.backends.sql.expressions import (
     NOW,
+    among,
     as_bytes,
     delete_by_id,
     number,
     update_by_id,
     values_of,
 )
-from queue_service.backends.sql.tables import batches, items
+from queue_service.backends.sql.tables import batch_entries, batches, items
 from queue_service.backends.sql.transaction import Transaction
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
+#: The numbers of a batch's lists. From 0 on, a list holds the operations of that part.
+PARTS, RESULTS, ERRORS, VISITED = -1, -2, -3, -4
 
 
 class StoredBatch(NamedTuple):
@@ -26,9 +34,9 @@ class StoredBatch(NamedTuple):
     update_name: str | None
     created: int
     item_id: int
-    position: bytes
+    checkpoint: bytes
     error: bytes | None
-    #: Lists and progress do without it.
+    #: It may be large, so it is read only on request.
     sandbox: bytes | None = None
 
 
@@ -66,9 +74,59 @@ _REMOVE = delete_by_id(batches).where(_THIS)
 _ITEM = select(items.c.queue, as_bytes(items.c.data)).where(items.c.id == number("item_id"))
 _ITEM_ERRORS = select(as_bytes(items.c.errors)).where(items.c.id == number("item_id"))
 
+_e = batch_entries.c
+_OF_BATCH = _e.batch_id == number("batch")
+_SPAN = (
+    _OF_BATCH,
+    _e.series == number("list"),
+    _e.place >= number("start"),
+    _e.place < number("stop"),
+)
+_READ = select(as_bytes(_e.data)).where(*_SPAN).order_by(_e.place)
+_REMOVE_SPAN = delete(batch_entries).where(*_SPAN)
+_AMONG = select(as_bytes(_e.data)).where(*_SPAN[:2], among(_e.place, "places"))
+_FIRST = select(_e.series, _e.place).where(_OF_BATCH).order_by(_e.series, _e.place).limit(ADD_ITEMS)
+
+
+class StoredList(NamedTuple):
+    """One list of one batch. An entry is a row, so appending costs the same at any length."""
+
+    batch_id: int
+    number: int
+
+    def read(self, tx: Transaction, start: int, stop: int) -> list[bytes]:
+        return tx.column(_READ, batch=self.batch_id, list=self.number, start=start, stop=stop)
+
+    def write(self, tx: Transaction, start: int, entries: Sequence[bytes]) -> int:
+        """Store the entries from the place `start` on, and return the place after them."""
+        self._insert(tx, range(start, start + len(entries)), entries)
+        return start + len(entries)
+
+    def add_to_set(self, tx: Transaction, entries: Sequence[bytes]) -> None:
+        """Use the list as a set of short entries, each of which is placed by its digest."""
+        self._insert(tx, list(map(_digest, entries)), entries)
+
+    def find_in_set(self, tx: Transaction, entries: Sequence[bytes]) -> set[bytes]:
+        places = list(map(_digest, entries))
+        found = tx.column(_AMONG, batch=self.batch_id, list=self.number, places=places)
+        return set(map(bytes, found))
+
+    def remove(self, tx: Transaction, start: int, stop: int) -> None:
+        tx.run(_REMOVE_SPAN, batch=self.batch_id, list=self.number, start=start, stop=stop)
+
+    def _insert(self, tx: Transaction, places: Sequence[int], entries: Sequence[bytes]) -> None:
+        shared = {"batch_id": self.batch_id, "series": self.number}
+        first = size = 0
+        for stop, entry in enumerate(entries, 1):
+            size += len(entry)
+            if size >= ADD_BYTES or stop in (first + ADD_ITEMS, len(entries)):
+                columns = {"place": places[first:stop], "data": entries[first:stop]}
+                tx.load(batch_entries, shared, columns)
+                first, size = stop, 0
+
 
 def create(tx: Transaction, secret: str, update_name: str | None) -> StoredBatch:
-    """An empty row, to be saved in the same transaction."""
+    """Insert an empty row, which must be saved in the same transaction."""
     now = tx.now()
     shared = {"state": "running", "secret": secret, "created": now, "position": b"{}"}
     batch_id = tx.load(batches, shared, {"update_name": [update_name]}).last_id
@@ -76,13 +134,10 @@ def create(tx: Transaction, secret: str, update_name: str | None) -> StoredBatch
     return StoredBatch(batch_id, "running", secret, update_name, now, 0, b"{}", None)
 
 
-def find(tx: Transaction, batch_id: int) -> StoredBatch | None:
-    row = tx.first(_ONE, batch_id=batch_id)
-    return StoredBatch(*row) if row else None
-
-
-def whole(tx: Transaction, batch_id: int, *, lock: bool = False) -> StoredBatch | None:
-    row = tx.first(_LOCKED if lock else _WHOLE, batch_id=batch_id)
+def find(
+    tx: Transaction, batch_id: int, *, sandbox: bool = False, lock: bool = False
+) -> StoredBatch | None:
+    row = tx.first(_LOCKED if lock else _WHOLE if sandbox else _ONE, batch_id=batch_id)
     return StoredBatch(*row) if row else None
 
 
@@ -91,13 +146,14 @@ def newest(tx: Transaction, limit: int, offset: int) -> list[StoredBatch]:
 
 
 def save(tx: Transaction, batch: StoredBatch) -> None:
-    tx.run(_SAVE, batch_id=batch.id, over=int(batch.state != "running"), **batch._asdict())
+    over = int(batch.state != "running")
+    tx.run(_SAVE, batch_id=batch.id, over=over, position=batch.checkpoint, **batch._asdict())
 
 
-def remove_item(tx: Transaction, batch: StoredBatch, queue_prefix: str) -> None:
+def remove_item(tx: Transaction, batch: StoredBatch) -> None:
     """After a TRUNCATE, another item may have its id. Its own has the batch's id in its payload."""
     for queue, data in tx.rows(_ITEM, item_id=batch.item_id):
-        if queue.startswith(queue_prefix) and bytes(data).startswith(b"[%d," % batch.id):
+        if queue.startswith(RESERVED) and bytes(data).startswith(b"[%d," % batch.id):
             finish.end_items(tx, [batch.item_id])
 
 
@@ -106,14 +162,27 @@ def last_attempt_error(tx: Transaction, item_id: int) -> str:
     return "".join(error.text for error in failures.read_errors(stored)[-1:])
 
 
-def older_than(tx: Transaction, age: int, limit: int) -> list[int]:
-    return tx.column(_OLD, age=age, limit=limit)
+def prune(database: Database, age: int, deadline: float) -> None:
+    """Delete batches that ended `age` ago, in transactions that keep no one waiting."""
+
+    def delete_some(tx: Transaction) -> bool:
+        """Return whether there is no more to do for this batch."""
+        if not tx.change(_DISCARD, batch_id=old[-1], age=age):
+            return True  # It was resumed just now.
+        if first := tx.rows(_FIRST, batch=old[-1]):
+            series, start = first[0]
+            last = max(place for number, place in first if number == series)
+            StoredList(old[-1], series).remove(tx, start, last + 1)
+            return False
+        tx.run(_REMOVE, batch_id=old[-1])
+        return True
+
+    old = database.read(lambda tx: tx.column(_OLD, age=age, limit=1000), timeout=RUNNER_TIMEOUT)
+    while old and monotonic() < deadline:
+        database.yield_to_app()
+        if database.write(delete_some, timeout=RUNNER_TIMEOUT):
+            old.pop()
 
 
-def discard(tx: Transaction, batch_id: int, age: int) -> bool:
-    """Put an old batch out of reach, unless it was resumed just now."""
-    return bool(tx.change(_DISCARD, batch_id=batch_id, age=age))
-
-
-def remove(tx: Transaction, batch_id: int) -> None:
-    tx.run(_REMOVE, batch_id=batch_id)
+def _digest(entry: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(entry, digest_size=8).digest(), signed=True)

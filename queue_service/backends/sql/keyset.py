@@ -89,7 +89,7 @@ class Keyset:
     def loads_collections(self, session: Session) -> bool:
         """Whether the ORM makes one entity of several joined rows, which no page may split."""
         if self._is_join and not self._is_eager:
-            # SQLAlchemy tells this only by refusing to give rows without unique().
+            # SQLAlchemy's only public sign is an error at the first row, and there may be none.
             with session.execute(self._query.limit(0)) as result:
                 self._is_eager = result._unique_filter_state is not None
             if self._is_eager:

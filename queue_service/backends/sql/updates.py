@@ -1,34 +1,31 @@
 """Which updates this database has had, and which batch runs each of the others."""
 
-from typing import NamedTuple
+from datetime import datetime
 
 from sqlalchemy import bindparam, select
 
 from queue_service.backends.sql.expressions import upsert
 from queue_service.backends.sql.tables import updates
 from queue_service.backends.sql.transaction import Transaction
-
-
-class UpdateState(NamedTuple):
-    applied: int = 0
-    batch_id: int = 0
-
+from queue_service.times import from_stamp
 
 _c = updates.c
-_ALL = select(_c.name, _c.applied, _c.batch_id)
-_ONE = _ALL.where(_c.name == bindparam("name"))
+_APPLIED = select(_c.name, _c.applied)
+_ONE = select(_c.applied, _c.batch_id).where(_c.name == bindparam("name"))
 _HOLD = upsert(updates)
-_SET = upsert(updates, replace=UpdateState._fields)
+_SET = upsert(updates, replace=["applied", "batch_id"])
 
 
-def states(tx: Transaction) -> dict[str, UpdateState]:
-    return {name: UpdateState(*state) for name, *state in tx.rows(_ALL)}
+def applied_at(tx: Transaction) -> dict[str, datetime]:
+    return {name: from_stamp(applied) for name, applied in tx.rows(_APPLIED) if applied}
 
 
-def lock(tx: Transaction, name: str) -> UpdateState:
+def lock(tx: Transaction, name: str) -> tuple[int, int]:
+    """Return when it was applied and the id of its batch, or 0 for either that it lacks."""
     tx.run(_HOLD, name=name)
-    return UpdateState(*tx.rows(_ONE, name=name)[0][1:])
+    [(applied, batch_id)] = tx.rows(_ONE, name=name)
+    return applied, batch_id
 
 
-def save(tx: Transaction, name: str, state: UpdateState) -> None:
-    tx.run(_SET, name=name, **state._asdict())
+def save(tx: Transaction, name: str, *, applied: int = 0, batch_id: int = 0) -> None:
+    tx.run(_SET, name=name, applied=applied, batch_id=batch_id)

@@ -16,8 +16,8 @@ from typing import Any, TextIO
 
 import msgspec
 
-from queue_service.batch.csv_layout import find_layout, fold, width
-from queue_service.batch.sources import BadRow, Page, Source, SourceError, Surroundings
+from queue_service.batch.sources.base import BadRow, Page, ReadContext, Source, SourceError
+from queue_service.batch.sources.csv_layout import find_layout, fold, width
 from queue_service.errors import UsageError
 
 _DELIMITERS = ",;\t"
@@ -83,9 +83,9 @@ class CsvRows(Source[CsvRow]):
         self._path, self._encoding, self._delimiter = Path(path), encoding, delimiter
         self._columns = {fold(column): column for column in columns or ()}
 
-    def start(self, around: Surroundings) -> tuple[Any, int]:
+    def start(self, context: ReadContext) -> tuple[Any, int]:
         """Goes through the whole file, so that a broken one is refused before any row is used."""
-        with self._opened(around) as file:
+        with self._opened(context) as file:
             stamp = _stamp(file)
             named = self._skip_preamble(file)
             top = file.tell()
@@ -106,11 +106,11 @@ class CsvRows(Source[CsvRow]):
         cursor = _Cursor(stamp, digest, layout.delimiter, keys, str(top), 1, layout.row)
         return msgspec.to_builtins(cursor), total
 
-    def read(self, around: Surroundings, cursor: Any, limit: int) -> Page:
+    def read(self, context: ReadContext, cursor: Any, limit: int) -> Page:
         at = msgspec.convert(cursor, _Cursor)
         rows: list[CsvRow | BadRow] = []
         numbers: list[int] = []
-        with self._opened(around) as file:
+        with self._opened(context) as file:
             self._check_unchanged(file, at)
             file.seek(int(at.position))
             records = self._records(file, at.delimiter, at.row)
@@ -136,8 +136,8 @@ class CsvRows(Source[CsvRow]):
         return Page(rows, numbers.__getitem__, cursor_after)
 
     @contextmanager
-    def _opened(self, around: Surroundings) -> Iterator[TextIO]:
-        path = around.folder / self._path
+    def _opened(self, context: ReadContext) -> Iterator[TextIO]:
+        path = context.folder / self._path
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise SourceError(f"{path} is not a file that can be read twice. Save it first.")
@@ -183,15 +183,11 @@ class CsvRows(Source[CsvRow]):
             for cells in csv.reader(lines(), delimiter=delimiter, strict=True):
                 yield cells
                 row, room = row + 1, _LONGEST_ROW
-        except csv.Error as error:
-            cause = "an unclosed quote, or text after a closing quote"
-            if "limit" in str(error):
-                cause = (
-                    f"an unclosed quote, or a cell of over {csv.field_size_limit():,} characters"
-                )
+        except csv.Error:
             raise SourceError(
-                f"{self._path}, row {row}, has {cause}. Close it, and write a quote within a"
-                ' quoted cell as "".'
+                f"{self._path}, row {row}, has an unclosed quote, text after a closing quote, or a"
+                f" cell of over {csv.field_size_limit():,} characters. Close the quote, and write"
+                ' a quote within a quoted cell as "".'
             ) from None
 
     def _missing(self, names: list[str]) -> list[str]:
@@ -248,7 +244,7 @@ def _stamp(file: TextIO) -> str:
 
 
 def _digest(file: TextIO) -> str:
-    """Seek afterwards."""
+    """The caller must seek afterwards."""
     file.seek(0)
     binary: Any = file.buffer
     return hashlib.file_digest(binary, "sha256").hexdigest()

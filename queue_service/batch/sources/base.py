@@ -19,23 +19,23 @@ class SourceError(UsageError):
     """A file, a query or a sequence cannot be read row by row."""
 
 
-class Surroundings(NamedTuple):
+class ReadContext(NamedTuple):
     #: The working directory in which the batch was started.
     folder: Path
     session: Callable[[], Session]
 
 
 class BadRow(NamedTuple):
-    """Stands in a page for a row that cannot be handed to the function."""
+    """Replaces a row that cannot be handed to the function."""
 
     reason: str
 
 
 class Page(NamedTuple):
     rows: Sequence[Any]
-    #: What the user knows the row at an index by.
+    #: Gives the row's number, key or index by which errors name it.
     label: Callable[[int], Any]
-    #: The cursor, as JSON values, that lies behind so many of the rows: one or more.
+    #: Gives the cursor, as JSON values, that follows the first one or more rows.
     cursor_after: Callable[[int], Any]
     #: What each row is known by even if it changes its place, where that can happen.
     identities: Sequence[Any] = ()
@@ -45,22 +45,22 @@ class Page(NamedTuple):
 
 class Source(ABC, Generic[T]):
     @abstractmethod
-    def start(self, around: Surroundings) -> tuple[Any, int]:
-        """The cursor before the first row, and the number of rows."""
+    def start(self, context: ReadContext) -> tuple[Any, int]:
+        """Return the cursor before the first row, and the number of rows."""
 
     @abstractmethod
-    def read(self, around: Surroundings, cursor: Any, limit: int) -> Page:
-        """The rows behind the cursor. Fewer than `limit` means that there are no more."""
+    def read(self, context: ReadContext, cursor: Any, limit: int) -> Page:
+        """Return the rows after the cursor. Fewer than `limit` means that there are no more."""
 
 
 class _SequenceRows(Source[T]):
     def __init__(self, rows: Sequence[T]) -> None:
         self._rows = rows
 
-    def start(self, around: Surroundings) -> tuple[Any, int]:
+    def start(self, context: ReadContext) -> tuple[Any, int]:
         return (0, len(self._rows)), len(self._rows)
 
-    def read(self, around: Surroundings, cursor: Any, limit: int) -> Page:
+    def read(self, context: ReadContext, cursor: Any, limit: int) -> Page:
         first, length = cursor
         if length != len(self._rows):
             raise SourceError(

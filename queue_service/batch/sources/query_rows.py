@@ -9,7 +9,7 @@ import msgspec
 from sqlalchemy import Select
 
 from queue_service.backends.sql.keyset import Keyset
-from queue_service.batch.sources import Page, Source, Surroundings
+from queue_service.batch.sources.base import Page, ReadContext, Source
 
 #: What drivers return and JSON cannot tell apart. Anything else, a server reads from its text.
 _KINDS = {kind.__name__: kind for kind in (bytes, date, datetime, time, timedelta, Decimal, UUID)}
@@ -22,12 +22,12 @@ class QueryRows(Source[Any]):
         columns = key if isinstance(key, list | tuple) else [] if key is None else [key]
         self._keyset = Keyset(select, columns)
 
-    def start(self, around: Surroundings) -> tuple[Any, int]:
-        return None, self._keyset.count(around.session())
+    def start(self, context: ReadContext) -> tuple[Any, int]:
+        return None, self._keyset.count(context.session())
 
-    def read(self, around: Surroundings, cursor: Any, limit: int) -> Page:
+    def read(self, context: ReadContext, cursor: Any, limit: int) -> Page:
         after = cursor and tuple(msgspec.convert(v, _KINDS.get(kind, Any)) for kind, v in cursor)
-        rows, keys = self._keyset.page(around.session(), after, limit)
+        rows, keys = self._keyset.page(context.session(), after, limit)
 
         def label(index: int) -> Any:
             values = list(map(_as_json, keys[index]))
@@ -38,7 +38,7 @@ class QueryRows(Source[Any]):
 
         identities = [_as_json(one) for one in map(self._keyset.identity, keys) if one]
         # A collection that a rollback has expired would be loaded again without the query's filter.
-        expires = self._keyset.loads_collections(around.session())
+        expires = self._keyset.loads_collections(context.session())
         return Page(rows, label, cursor_after, identities, expires)
 
 

@@ -1,0 +1,224 @@
+"""The loop of `context.each`, which works through one page of rows in each step.
+
+A savepoint costs several times a quick row, so rows run without one where no errors are tolerated.
+If one then fails, the step is rolled back and replayed with savepoints, to keep the rows before it.
+If the commit fails, one replay looks for the rows that caused it, and another leaves them out.
+"""
+
+import os
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from queue_service.backends.sql import deferred
+from queue_service.backends.sql.batches import VISITED
+from queue_service.backends.sql.database import Database
+from queue_service.backends.sql.errors import ErrorKind
+from queue_service.batch.checkpoint import RowCursor
+from queue_service.batch.progress import RowError
+from queue_service.batch.record import BatchRecord, RowsDone
+from queue_service.batch.savepoints import Savepoints
+from queue_service.batch.search import find_bad_rows
+from queue_service.batch.sources.base import BadRow, Page, ReadContext, Source, SourceError
+from queue_service.errors import DatabaseUnavailable
+from queue_service.outcomes import Fail, Requeue, SuspendQueue
+from queue_service.runner.calls import BodyNotRun, call_user
+from queue_service.tracebacks import describe, headline, related, storable
+
+#: The seconds that a page should take. On SQLite, the app's writers wait for that long. For 128 ms
+#: they try often enough to get in at our next pause, and the commit has to fit in that too.
+_TARGET = 0.1
+#: The size of the first page. If rows are so slow that no more fit, savepoints cost little.
+_FEW = 10
+_GROWTH = 8
+_LONGEST_REASON = 1000
+#: Replaces a row that was visited before, and whose key has since moved ahead of the cursor.
+_VISITED = object()
+
+
+class StopStep(BaseException):
+    """Leaves the operation at once, past its `except Exception`."""
+
+
+@dataclass(eq=False)
+class Replay(StopStep):
+    """Asks for the step to be rolled back, and to run again on so many rows, with savepoints."""
+
+    rows: int
+    #: The errors of rows that are known to fail, by the repr of their labels. They are not run.
+    errors: dict[str, Exception] = field(default_factory=dict)
+    #: The error of the commit, while the rows that caused it are still to be found.
+    commit_error: Exception | None = None
+    searched: bool = False
+
+
+@dataclass
+class RowLoop:
+    record: BatchRecord
+    savepoints: Savepoints
+    #: Returns a function that undoes later changes to the context, and says if the sandbox had any.
+    snapshot: Callable[[], Callable[[], bool]]
+    function: Callable[[Any], object]
+    max_errors: int | None
+    replay: Replay | None
+
+    def run(self, source: Source[Any], setup_time: float) -> RowsDone:
+        """`setup_time` is what the operation spent before `each`, and will spend in every step."""
+        at, replay, transaction = self.record.checkpoint, self.replay, self.savepoints.transaction
+        target = _TARGET if transaction.begun else max(_TARGET, min(setup_time, 1))
+        context = ReadContext(Path(os.fsdecode(at.folder)), lambda: self.savepoints.session)
+        self._cursor = cursor = copy(at.rows) or RowCursor(*source.start(context), _FEW)
+        self._errors: list[bytes] = []
+        self._failure: str | None = None
+        limit = replay.rows if replay else cursor.page_size
+        transaction.expect_duration(target)
+        began = monotonic()
+        page = self._without_visited(source.read(context, cursor.after, limit))
+        self._read_at, self._locked_at = monotonic(), 0.0
+        if replay and replay.commit_error:
+            raise self._search(page, replay.commit_error)
+        done = self._run_rows(page, inf if replay else target)
+        # The rows before one that failed may need those after it.
+        to_search = 0 if replay and replay.searched else cursor.page_size if self._failure else done
+        if done:
+            cursor.after = page.cursor_after(done)
+            pace = max(self._time_spent() / done, (self._read_at - began) / len(page.rows))
+            cursor.page_size = max(1, min(int(target / pace), _GROWTH * limit))
+        new = [index for index in range(done) if page.rows[index] is not _VISITED]
+        cursor.current += len(new)
+        cursor.complete = done == len(page.rows) < limit
+        cursor.total = cursor.current if cursor.complete else max(cursor.total, cursor.current)
+        visited = [page.identities[index] for index in new if page.identities]
+        return RowsDone(cursor, self._errors, visited, self._failure, to_search)
+
+    def _without_visited(self, page: Page) -> Page:
+        if not page.identities:
+            return page
+        operation = self.record.checkpoint.operations_done
+        visited = self.record.stored_list(VISITED)
+        names = [msgspec.json.encode((operation, identity)) for identity in page.identities]
+        seen = self.savepoints.transaction.run(lambda tx: visited.find_in_set(tx, names))
+        rows = []
+        for name, row in zip(names, page.rows, strict=True):
+            rows.append(_VISITED if name in seen else row)
+            seen.add(name)
+        return page._replace(rows=rows, identities=names)
+
+    def _run_rows(self, page: Page, time_limit: float) -> int:
+        """Return how many rows the cursor moves past."""
+        cursor, savepoints, replay = self._cursor, self.savepoints, self.replay
+        save_each = self.max_errors != 0 or replay or cursor.commits or cursor.page_size <= _FEW
+        can_undo = True  # Even without savepoints, this holds until a row uses the database.
+        savepoints.watch()
+        savepoints.keep()
+        done = 0
+        for row in page.rows:
+            restore = self.snapshot() if can_undo else None
+            try:
+                if replay and (known := replay.errors.get(repr(page.label(done)))) is not None:
+                    raise known
+                self._call(row)
+                if savepoints.were_moved():
+                    if not can_undo:  # A rollback has taken other rows with it.
+                        raise Replay(done + 1)
+                    save_each = cursor.commits = True
+                    savepoints.watch()
+                if save_each:
+                    savepoints.keep()
+                elif can_undo:
+                    can_undo = not savepoints.in_use
+            except Exception as error:
+                self._raise_unless_row_error(error)
+                if restore is None:
+                    raise Replay(done + 1, {repr(page.label(done)): error}) from None
+                savepoints.undo()
+                if restore() or page.expires:
+                    time_limit = 0  # The function may still hold objects that are now stale.
+                if not self._tolerate(page.label(done), error):
+                    return done
+            done += 1
+            if self._time_spent() >= time_limit:
+                break
+        try:
+            savepoints.flush()
+        except Exception as error:
+            self._raise_unless_row_error(error)
+            if replay:
+                raise
+            raise Replay(done) from None
+        return done
+
+    def _search(self, page: Page, commit_error: Exception) -> Exception | Replay:
+        """Return a replay without the rows that broke the commit, or its error if none did."""
+        savepoints = self.savepoints
+        savepoints.flush()
+        check = deferred.checker(savepoints.transaction.connection)
+
+        def attempt(indexes: list[int]) -> Exception | None:
+            restore = self.snapshot()
+            try:
+                with savepoints.all_or_nothing():
+                    for index in indexes:
+                        self._call(page.rows[index])
+                    savepoints.flush()
+                    check()
+            except Exception as error:
+                self._raise_unless_row_error(error)
+                restore()
+                return error
+            return None
+
+        bad = find_bad_rows(len(page.rows), attempt)
+        errors = {repr(page.label(index)): error for index, error in bad.items()}
+        return Replay(len(page.rows), errors, searched=True) if bad else commit_error
+
+    def _call(self, row: Any) -> None:
+        if type(row) is BadRow:
+            raise SourceError(row.reason)
+        if row is not _VISITED:
+            call_user(self.function, row)
+
+    def _time_spent(self) -> float:
+        """Count from when the transaction first began, or else from when the page was read."""
+        self._locked_at = self._locked_at or self.savepoints.transaction.began_at
+        return monotonic() - (self._locked_at or self._read_at)
+
+    def _raise_unless_row_error(self, error: Exception) -> None:
+        database = self.savepoints.transaction.database
+        if isinstance(error, Requeue | SuspendQueue | BodyNotRun) or is_transient(database, error):
+            raise error
+
+    def _tolerate(self, label: Any, error: Exception) -> bool:
+        """Record the row's error, and return whether to go on."""
+        text, cursor = explain(error), self._cursor
+        reason = text[text.rfind(headline(text)) :].partition("\n[SQL: ")[0]
+        self._errors.append(msgspec.json.encode(RowError(label, storable(reason, _LONGEST_REASON))))
+        if self.max_errors is None or cursor.errors < self.max_errors:
+            cursor.errors += 1
+            return True
+        cursor.stopped = True
+        excess = f", which is more than max_errors={self.max_errors} allows" * bool(cursor.errors)
+        self._failure = storable(f"{text}\nStopped at row {label!r}{excess}.")
+        return False
+
+
+def explain(error: BaseException) -> str:
+    """Return the reason that a `Fail` or a source gives, and otherwise the traceback."""
+    match error:
+        case SourceError(args=[str(reason)]) | Fail(reason=str(reason)) if reason:
+            return storable(reason)
+    return describe(error)
+
+
+def is_transient(database: Database, error: BaseException) -> bool:
+    """Whether a deadlock or an outage caused the error, so that the step is worth a retry."""
+    return any(
+        isinstance(one, DatabaseUnavailable) or database.error_kind(one) is not ErrorKind.OTHER
+        for one in related(error)
+    )

@@ -1,0 +1,1 @@
+"""The sources of rows that `context.each` can read."""
