@@ -3,7 +3,7 @@
 import logging
 
 from queue_service.backends.sql.schema import include_name
-from queue_service.batch.builder import Batch
+from queue_service.batch.catalog import Batch
 from queue_service.batch.context import Context
 from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.results import BatchOutcome

@@ -16,8 +16,7 @@ from queue_service.backends.base import Backend
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.database import Database
 from queue_service.backends.sql.urls import Target
-from queue_service.batch.builder import Batch
-from queue_service.batch.catalog import Named
+from queue_service.batch.catalog import Batch, Named
 from queue_service.batch.checkpoint import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE
 from queue_service.batch.manager import LIST_LIMIT, BatchManager
 from queue_service.batch.progress import Progress, RowError

@@ -7,18 +7,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
-from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
+from queue_service.backends.sql.database import Database
+from queue_service.backends.sql.savepoints import Savepoints
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
-from queue_service.batch.builder import Batch, parts_of
-from queue_service.batch.catalog import Catalog, Named, Operation
+from queue_service.batch.catalog import Batch, Catalog, Named, Operation, parts_of
 from queue_service.batch.each import Replay, RowLoop, StopStep
 from queue_service.batch.record import BatchRecord, NewPart, RowsDone, StepResult
 from queue_service.batch.results import Results
-from queue_service.batch.savepoints import Savepoints
 from queue_service.batch.sources.base import Source, as_source
 from queue_service.errors import UsageError
 from queue_service.queues.functions import require_one_argument
@@ -38,12 +37,13 @@ class Context:
 
     # With slots, a misspelt attribute raises.
     __slots__ = (
-        *("_began", "_calls", "_catalog", "_each_error", "_used_each", "_parts", "_record"),
-        *("_replay", "_results", "_rows", "_savepoints", "finished", "message", "sandbox"),
+        *("_calls", "_catalog", "_each_error", "_loop", "_parts", "_record", "_results", "_rows"),
+        *("_savepoints", "_used_each", "finished", "message", "sandbox"),
     )
 
     def __init__(
         self,
+        database: Database,
         record: BatchRecord,
         catalog: Catalog,
         transaction: SQLWorkerTransaction,
@@ -55,14 +55,15 @@ class Context:
         self.finished: float = 1
         #: Shown with the batch's progress.
         self.message: str = record.checkpoint.message
-        self._record, self._catalog, self._replay = record, catalog, replay
+        self._record, self._catalog = record, catalog
         self._savepoints = Savepoints(transaction)
-        self._results = Results(transaction.database, record)
+        self._loop = RowLoop(database, record, self._savepoints, self._snapshot, replay)
+        self._results = Results(database, record)
         self._calls: list[bytes] = []
         self._parts: list[NewPart] = []
         self._rows: RowsDone | None = None
         self._each_error: BaseException | None = None
-        self._began, self._used_each = monotonic(), False
+        self._used_each = False
 
     @property
     def batch_id(self) -> int:
@@ -113,11 +114,8 @@ class Context:
             check_integer(max_errors, "max_errors", 0)
         require_one_argument(function, "context.each needs a function of one row")
         source, self._used_each = as_source(source), True
-        loop = RowLoop(
-            self._record, self._savepoints, self._snapshot, function, max_errors, self._replay
-        )
         try:
-            self._rows = rows = loop.run(source, monotonic() - self._began)
+            self._rows = rows = self._loop.run(source, function, max_errors)
         except BaseException as error:
             self._each_error = error
             raise

@@ -9,22 +9,20 @@ import os
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
-from math import inf
+from math import ceil, inf
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import msgspec
 
-from queue_service.backends.sql import deferred
 from queue_service.backends.sql.batches import VISITED
 from queue_service.backends.sql.database import Database
 from queue_service.backends.sql.errors import ErrorKind
+from queue_service.backends.sql.savepoints import Savepoints
 from queue_service.batch.checkpoint import RowCursor
 from queue_service.batch.progress import RowError
 from queue_service.batch.record import BatchRecord, RowsDone
-from queue_service.batch.savepoints import Savepoints
-from queue_service.batch.search import find_bad_rows
 from queue_service.batch.sources.base import BadRow, Page, ReadContext, Source, SourceError
 from queue_service.errors import DatabaseUnavailable
 from queue_service.outcomes import Fail, Requeue, SuspendQueue
@@ -38,6 +36,10 @@ _TARGET = 0.1
 _FEW = 10
 _GROWTH = 8
 _LONGEST_REASON = 1000
+#: In the search for bad rows, a group that fails is split into this many.
+_GROUPS = 8
+#: Among more failing rows than this, looking for those that need each other takes too long.
+_MOST_COMPARED = 32
 #: Replaces a row that was visited before, and whose key has since moved ahead of the cursor.
 _VISITED = object()
 
@@ -60,18 +62,21 @@ class Replay(StopStep):
 
 @dataclass
 class RowLoop:
+    database: Database
     record: BatchRecord
     savepoints: Savepoints
     #: Returns a function that undoes later changes to the context, and says if the sandbox had any.
     snapshot: Callable[[], Callable[[], bool]]
-    function: Callable[[Any], object]
-    max_errors: int | None
     replay: Replay | None
+    began: float = field(default_factory=monotonic)
 
-    def run(self, source: Source[Any], setup_time: float) -> RowsDone:
-        """`setup_time` is what the operation spent before `each`, and will spend in every step."""
+    def run(
+        self, source: Source[Any], function: Callable[[Any], object], max_errors: int | None
+    ) -> RowsDone:
+        self._function, self._max_errors = function, max_errors
         at, replay, transaction = self.record.checkpoint, self.replay, self.savepoints.transaction
-        target = _TARGET if transaction.begun else max(_TARGET, min(setup_time, 1))
+        # What an operation does before `each`, such as building a list, it does in every step.
+        target = _TARGET if transaction.begun else max(_TARGET, min(monotonic() - self.began, 1))
         context = ReadContext(Path(os.fsdecode(at.folder)), lambda: self.savepoints.session)
         self._cursor = cursor = copy(at.rows) or RowCursor(*source.start(context), _FEW)
         self._errors: list[bytes] = []
@@ -113,7 +118,7 @@ class RowLoop:
     def _run_rows(self, page: Page, time_limit: float) -> int:
         """Return how many rows the cursor moves past."""
         cursor, savepoints, replay = self._cursor, self.savepoints, self.replay
-        save_each = self.max_errors != 0 or replay or cursor.commits or cursor.page_size <= _FEW
+        save_each = self._max_errors != 0 or replay or cursor.commits or cursor.page_size <= _FEW
         can_undo = True  # Even without savepoints, this holds until a row uses the database.
         savepoints.watch()
         savepoints.keep()
@@ -158,9 +163,10 @@ class RowLoop:
         """Return a replay without the rows that broke the commit, or its error if none did."""
         savepoints = self.savepoints
         savepoints.flush()
-        check = deferred.checker(savepoints.transaction.connection)
+        check = savepoints.deferred_check()
 
         def attempt(indexes: list[int]) -> Exception | None:
+            """Run these rows. If that gives an error, undo them all and return it."""
             restore = self.snapshot()
             try:
                 with savepoints.all_or_nothing():
@@ -174,7 +180,7 @@ class RowLoop:
                 return error
             return None
 
-        bad = find_bad_rows(len(page.rows), attempt)
+        bad = _find_bad_rows(len(page.rows), attempt)
         errors = {repr(page.label(index)): error for index, error in bad.items()}
         return Replay(len(page.rows), errors, searched=True) if bad else commit_error
 
@@ -182,7 +188,7 @@ class RowLoop:
         if type(row) is BadRow:
             raise SourceError(row.reason)
         if row is not _VISITED:
-            call_user(self.function, row)
+            call_user(self._function, row)
 
     def _time_spent(self) -> float:
         """Count from when the transaction first began, or else from when the page was read."""
@@ -190,8 +196,8 @@ class RowLoop:
         return monotonic() - (self._locked_at or self._read_at)
 
     def _raise_unless_row_error(self, error: Exception) -> None:
-        database = self.savepoints.transaction.database
-        if isinstance(error, Requeue | SuspendQueue | BodyNotRun) or is_transient(database, error):
+        is_about_step = isinstance(error, Requeue | SuspendQueue | BodyNotRun)
+        if is_about_step or is_transient(self.database, error):
             raise error
 
     def _tolerate(self, label: Any, error: Exception) -> bool:
@@ -199,13 +205,51 @@ class RowLoop:
         text, cursor = explain(error), self._cursor
         reason = text[text.rfind(headline(text)) :].partition("\n[SQL: ")[0]
         self._errors.append(msgspec.json.encode(RowError(label, storable(reason, _LONGEST_REASON))))
-        if self.max_errors is None or cursor.errors < self.max_errors:
+        if self._max_errors is None or cursor.errors < self._max_errors:
             cursor.errors += 1
             return True
         cursor.stopped = True
-        excess = f", which is more than max_errors={self.max_errors} allows" * bool(cursor.errors)
+        excess = f", which is more than max_errors={self._max_errors} allows" * bool(cursor.errors)
         self._failure = storable(f"{text}\nStopped at row {label!r}{excess}.")
         return False
+
+
+def _find_bad_rows(
+    count: int, attempt: Callable[[list[int]], Exception | None]
+) -> dict[int, Exception]:
+    """Return the error of each row without which the others can be stored, by its index.
+
+    A deferred constraint names no row, and a row that breaks one alone may be sound together with a
+    later row. So rows are tried in groups, and those that fail are tried again after the others.
+    """
+    errors: dict[int, Exception] = {}
+
+    def failing(rows: list[int]) -> list[int]:
+        if not rows or (error := attempt(rows)) is None:
+            return []
+        if len(rows) == 1:
+            errors[rows[0]] = error
+            return rows
+        size = ceil(len(rows) / _GROUPS)
+        return [row for at in range(0, len(rows), size) for row in failing(rows[at : at + size])]
+
+    bad = failing(list(range(count)))
+    while len(fewer := failing(bad[::-1])) < len(bad):
+        bad = fewer
+
+    # Rows that refer to each other fail alone too. A row is bad if its error stays among them.
+    doubtful = sorted(bad)
+    while 1 < len(doubtful) <= _MOST_COMPARED:
+        if (error := attempt(doubtful)) is None:
+            bad = [row for row in bad if row not in doubtful]
+            break
+        others = [row for row in doubtful if _message(errors[row]) != _message(error)]
+        doubtful = [] if others == doubtful else others
+    return {row: errors[row] for row in bad}
+
+
+def _message(error: Exception) -> str:
+    return repr(getattr(error, "orig", error))
 
 
 def explain(error: BaseException) -> str:

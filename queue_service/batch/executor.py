@@ -147,7 +147,8 @@ class _ClaimedBatch:
 
         with self._claim.begin(self._item_id, self._backend.begin) as transaction:
             if isinstance(function, Operation):
-                step = Context(record, self._catalog, transaction, replay).run_step(function)
+                context = Context(self._database, record, self._catalog, transaction, replay)
+                step = context.run_step(function)
             else:
                 arguments = {name: getattr(transaction, name) for name in function.wants}
                 call_user(function.call, BatchOutcome(self._database, record), **arguments)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from queue_service.backends.records import RESERVED
-from queue_service.backends.sql import batches, enqueue, finish, updates
+from queue_service.backends.sql import batches, enqueue, finish
 from queue_service.backends.sql.batches import ERRORS, PARTS, RESULTS, VISITED, StoredList
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.batch.checkpoint import Call, Checkpoint, Part, RowCursor
@@ -216,12 +216,10 @@ class BatchRecord:
 
     def _save(self, tx: Transaction, state: batches.State) -> None:
         checkpoint = msgspec.json.encode(self.checkpoint)
-        self.stored = stored = self.stored._replace(
+        self.stored = self.stored._replace(
             state=state, checkpoint=checkpoint, sandbox=self.sandbox, error=self.error
         )
-        batches.save(tx, stored)
-        if stored.update_name and state == "succeeded":
-            updates.save(tx, stored.update_name, applied=tx.now(), batch_id=stored.id)
+        batches.save(tx, self.stored)
 
 
 def not_found(batch_id: object) -> NotFoundError:

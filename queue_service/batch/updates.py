@@ -7,7 +7,7 @@ from datetime import datetime
 from math import inf
 from typing import Any, Literal
 
-from queue_service.backends.sql import batches, updates
+from queue_service.backends.sql import batches
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.batch.checkpoint import Part
 from queue_service.batch.manager import BatchManager, Watcher
@@ -16,6 +16,7 @@ from queue_service.batch.record import BatchRecord, NewPart
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.names import check_integer, check_name
 from queue_service.queues.queue import DEFAULT_LEASE_TIME
+from queue_service.times import from_stamp
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,16 @@ class Updates:
 
     def add_update(self, function: Callable[..., Any], module: str, number: int) -> None:
         check_integer(number, "An update's number", 0)
-        self._add(function, Update(module, number, "update", _first_line(function)))
+        self._add(function, module, number)
 
     def add_post_update(self, function: Callable[..., Any], module: str, name: str | None) -> None:
         name = check_name(name or getattr(function, "__name__", None), "A post-update's name")
-        self._add(function, Update(module, name, "post-update", _first_line(function)))
+        self._add(function, module, name)
 
     def all(self) -> list[Update]:
         """List them in the order in which they run."""
-        applied = self._database.read(updates.applied_at)
+        stamps = self._database.read(batches.applied_updates)
+        applied = {name: from_stamp(stamp) for name, stamp in stamps.items()}
         known = (replace(u, applied=applied.get(u.name)) for u in self._registered.values())
         return sorted(known, key=lambda u: (u.type == "post-update", u.module, u.id))
 
@@ -81,8 +83,10 @@ class Updates:
             raise NotFoundError(f"There is no update {name!r}. The app has: {known}.")
         return self._registered[name]
 
-    def _add(self, function: Callable[..., Any], update: Update) -> None:
-        check_name(update.module, "An update's module")
+    def _add(self, function: Callable[..., Any], module: str, id: int | str) -> None:
+        check_name(module, "An update's module")
+        description = (inspect.getdoc(function) or "").partition("\n")[0]
+        update = Update(module, id, "update" if isinstance(id, int) else "post-update", description)
         name = check_name(update.name, "An update's name")
         if name in self._registered:
             raise UsageError(f"There are two updates called {name}. Give each its own.")
@@ -90,13 +94,13 @@ class Updates:
         self._registered[name] = update
 
     def _begin(self, tx: Transaction, name: str) -> int | None:
-        applied, batch_id = updates.lock(tx, name)
+        applied, batch_id = batches.lock_update(tx, name)
         if applied:
             return None
         if not batch_id:
             parts = [NewPart(Part(name), [self._manager.catalog.updates[name].encode_call((), {})])]
             batch_id = BatchRecord.create(tx, parts, DEFAULT_LEASE_TIME, name)
-            updates.save(tx, name, batch_id=batch_id)
+            batches.save_update(tx, name, batch_id=batch_id)
         elif (record := BatchRecord.load(tx, batch_id)).stored.state == "failed":
             record.resume(tx)
         return batch_id
@@ -104,11 +108,7 @@ class Updates:
 
 def _set_applied(tx: Transaction, name: str, applied: int) -> None:
     """Set an update's record, and stop any run of it."""
-    _, batch_id = updates.lock(tx, name)
+    _, batch_id = batches.lock_update(tx, name)
     if batches.find(tx, batch_id):
         BatchRecord.cancel(tx, batch_id)
-    updates.save(tx, name, applied=applied)
-
-
-def _first_line(function: Callable[..., Any]) -> str:
-    return (inspect.getdoc(function) or "").partition("\n")[0]
+    batches.save_update(tx, name, applied=applied)

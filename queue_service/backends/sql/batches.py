@@ -1,4 +1,4 @@
-"""The row and the lists of each batch. Whoever changes a running one locks its item first."""
+"""Batches, their lists, and updates. Whoever changes a running batch locks its item first."""
 
 import hashlib
 from collections.abc import Sequence
@@ -17,9 +17,10 @@ from queue_service.backends.sql.expressions import (
     delete_by_id,
     number,
     update_by_id,
+    upsert,
     values_of,
 )
-from queue_service.backends.sql.tables import batch_entries, batches, items
+from queue_service.backends.sql.tables import batch_entries, batches, items, updates
 from queue_service.backends.sql.transaction import Transaction
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
@@ -87,6 +88,12 @@ _REMOVE_SPAN = delete(batch_entries).where(*_SPAN)
 _AMONG = select(as_bytes(_e.data)).where(*_SPAN[:2], among(_e.place, "places"))
 _FIRST = select(_e.series, _e.place).where(_OF_BATCH).order_by(_e.series, _e.place).limit(ADD_ITEMS)
 
+_u = updates.c
+_APPLIED = select(_u.name, _u.applied)
+_UPDATE = select(_u.applied, _u.batch_id).where(_u.name == bindparam("name"))
+_LOCK_UPDATE = upsert(updates)
+_SAVE_UPDATE = upsert(updates, replace=["applied", "batch_id"])
+
 
 class StoredList(NamedTuple):
     """One list of one batch. An entry is a row, so appending costs the same at any length."""
@@ -148,6 +155,8 @@ def newest(tx: Transaction, limit: int, offset: int) -> list[StoredBatch]:
 def save(tx: Transaction, batch: StoredBatch) -> None:
     over = int(batch.state != "running")
     tx.run(_SAVE, batch_id=batch.id, over=over, position=batch.checkpoint, **batch._asdict())
+    if batch.update_name and batch.state == "succeeded":
+        save_update(tx, batch.update_name, applied=tx.now(), batch_id=batch.id)
 
 
 def remove_item(tx: Transaction, batch: StoredBatch) -> None:
@@ -182,6 +191,21 @@ def prune(database: Database, age: int, deadline: float) -> None:
         database.yield_to_app()
         if database.write(delete_some, timeout=RUNNER_TIMEOUT):
             old.pop()
+
+
+def applied_updates(tx: Transaction) -> dict[str, int]:
+    return {name: applied for name, applied in tx.rows(_APPLIED) if applied}
+
+
+def lock_update(tx: Transaction, name: str) -> tuple[int, int]:
+    """Return when it was applied and the id of its batch, or 0 for either that it lacks."""
+    tx.run(_LOCK_UPDATE, name=name)
+    [(applied, batch_id)] = tx.rows(_UPDATE, name=name)
+    return applied, batch_id
+
+
+def save_update(tx: Transaction, name: str, *, applied: int = 0, batch_id: int = 0) -> None:
+    tx.run(_SAVE_UPDATE, name=name, applied=applied, batch_id=batch_id)
 
 
 def _digest(entry: bytes) -> int:

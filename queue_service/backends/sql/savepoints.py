@@ -1,4 +1,4 @@
-"""Keeps or undoes one row's writes within a step's transaction.
+"""Keeps or undoes one row's writes within a batch step's transaction.
 
 In a worker's transaction, `commit()` sets a savepoint and `rollback()` returns to it. Neither sends
 anything, or takes a lock, while the transaction is unused.
@@ -6,11 +6,13 @@ anything, or takes a lock, while the transaction is unused.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
+from queue_service.errors import DatabaseError
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session, SessionTransaction
@@ -79,3 +81,32 @@ class Savepoints:
         self.transaction.connection.rollback()
         self.transaction.rollback()  # SQLAlchemy sends none after a commit that failed.
         self.watch()
+
+    def deferred_check(self) -> Callable[[], None]:
+        """Return a function that raises for a deferred constraint that was broken since this call.
+
+        On PostgreSQL it defers every constraint that it can, so roll back afterwards.
+        """
+        connection = self.transaction.connection
+
+        def check_postgresql() -> None:
+            connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+            connection.exec_driver_sql("SET CONSTRAINTS ALL DEFERRED")
+
+        def orphans() -> Counter[tuple[str, int, str, int]]:
+            return Counter(map(tuple, connection.exec_driver_sql("PRAGMA foreign_key_check")))
+
+        def check_sqlite() -> None:
+            for table, rowid, parent, _ in orphans() - earlier:
+                raise DatabaseError(
+                    f"FOREIGN KEY constraint failed: rowid {rowid} of {table} refers to a row that"
+                    f" {parent} does not have."
+                )
+
+        if connection.dialect.name == "sqlite":
+            earlier = orphans()
+            return check_sqlite
+        if connection.dialect.name == "postgresql":
+            check_postgresql()
+            return check_postgresql
+        return lambda: None  # MySQL has no deferred constraints.
