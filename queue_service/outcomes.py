@@ -42,3 +42,9 @@ class Fail(QueueServiceError):
     def __init__(self, reason: object = "") -> None:
         self.reason = reason
         super().__init__(reason)
+
+
+def delay_of(error: BaseException) -> float | None:
+    """The delay of a `Requeue` or a `SuspendQueue`, whatever a subclass of it has overridden."""
+    delay: float | None = object.__getattribute__(error, "_delay")
+    return delay

@@ -132,6 +132,8 @@ class Claim:
                 status.started = now
                 status.item_id = item.id
                 yield item
+                if self.cause:  # The supervisor may kill us now, and must know which item it was.
+                    return
                 status.item_id = 0
                 now = monotonic()
                 if self.transaction:  # Waiting for SQLite's lock must not make claims smaller.
@@ -201,7 +203,7 @@ class Claim:
             self.interrupt(cause)
             self._abandoned = True
             if self.table.supervised:
-                self.table.close()
+                self.table.close(draining=True)
                 self._status.cause = self.cause
 
     # Called by the loop

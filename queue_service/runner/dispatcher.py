@@ -276,8 +276,11 @@ class Dispatcher:
 
     def _contenders(self, pool: Pool, now: float) -> Iterable[_QueueState]:
         if self._suspect and self._is_ready(queue := self._suspect.queue, now):
-            can_run = not self._busy.total() or now >= self._suspect.until
-            return [queue] if can_run and queue.spec.pool is pool else []
+            is_idle, has_waited = not self._busy.total(), now >= self._suspect.until
+            if queue.spec.pool is pool:
+                return [queue] if is_idle or has_waited else []
+            if is_idle or not has_waited:
+                return []
         if self._turn and now < self._turn.until:
             queue = self._turn.queue
             if queue.spec.pool is pool and self._is_ready(queue, now):
@@ -292,7 +295,8 @@ class Dispatcher:
     def _note_suspect(self, queue: _QueueState, result: ClaimResult, now: float) -> None:
         waiting = self._suspect
         is_waiting = waiting is not None and waiting.queue is queue
-        if result.isolated or (result.met_suspect and not result.items and not is_waiting):
+        is_stopped = result.met_suspect and not result.items and not is_waiting
+        if is_stopped or (result.isolated and result.more):
             # Suspects mostly come in a row, so an isolated one is followed by a look for the next.
             if is_waiting or not (waiting and self._is_ready(waiting.queue, now)):
                 self._suspect = _Turn(queue, now + _ISOLATION_WAIT)

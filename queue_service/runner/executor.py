@@ -20,7 +20,7 @@ from queue_service.backends.records import (
     Suspicion,
 )
 from queue_service.errors import LeaseLost, PayloadError, UsageError
-from queue_service.outcomes import Fail, Requeue, SuspendQueue
+from queue_service.outcomes import Fail, Requeue, SuspendQueue, delay_of
 from queue_service.queues.functions import TRANSACTIONAL, Function
 from queue_service.queues.item import Item
 from queue_service.queues.workers import Around, Worker
@@ -96,14 +96,15 @@ class Executor(ABC):
         return killed_its_process(self.queue.options, item, "ended or lost its lease")
 
     def _outcome_of(self, error: BaseException, claim: Claim, item: ClaimedItem) -> Outcome:
-        if isinstance(error, Fail):
+        kind: Any = type(error)  # An exception's own attributes, even `__class__`, may raise.
+        if issubclass(kind, Fail):
             return Outcome(Action.FAIL, None, describe(error), item.attempts + 1)
-        if isinstance(error, Requeue):
-            return Outcome(Action.REQUEUE, error.delay)
-        if isinstance(error, SuspendQueue):
+        if issubclass(kind, Requeue):
+            return Outcome(Action.REQUEUE, delay_of(error))
+        if issubclass(kind, SuspendQueue):
             claim.halt()
-            return Outcome(Action.SUSPEND, error.delay)
-        if isinstance(error, LeaseLost):
+            return Outcome(Action.SUSPEND, delay_of(error))
+        if issubclass(kind, LeaseLost):
             claim.halt()
             return LOST
         text = describe(error)

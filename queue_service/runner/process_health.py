@@ -32,7 +32,7 @@ class ProcessHealth:
         if not self.problem:
             self.problem = self._diagnose(error)
             if self.problem:
-                self._table.close()
+                self._table.close(draining=True)
                 self.close()
         return self.problem
 
@@ -47,11 +47,11 @@ class ProcessHealth:
             return "has run out of file descriptors"
         if error is None or not self._table.supervised:
             return None
-        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        if type(error) is OSError and error.errno == errno.EMFILE:
             return "has run out of file descriptors"
         if self._table.signalled:
             return "got a signal, which may have killed its items' programs"
-        if isinstance(error, MemoryError):
+        if issubclass(type(error), MemoryError):
             return "has run out of memory"
         return "has lost its stdout or stderr" if _stream_states() != self._streams else None
 

@@ -39,6 +39,7 @@ class SlotStatus(ctypes.Structure):
 class _Header(ctypes.Structure):
     _fields_ = (
         ("closed", c_bool),
+        ("draining", c_bool),
         ("stopping", c_bool),
         ("signalled", c_bool),
         ("renewer", c_int64),
@@ -66,6 +67,11 @@ class SlotTable:
         return bool(self._header.closed)
 
     @property
+    def draining(self) -> bool:
+        """Whether it is closed because of a fault, so that a successor should take new items."""
+        return bool(self._header.draining)
+
+    @property
     def stopping(self) -> bool:
         """Whether it is closed because the whole run was told to stop."""
         return bool(self._header.stopping)
@@ -84,8 +90,12 @@ class SlotTable:
     def room(self) -> int:
         return len(self._free)
 
-    def close(self, *, stopping: bool = False, signalled: bool = False) -> None:
+    def close(
+        self, *, draining: bool = False, stopping: bool = False, signalled: bool = False
+    ) -> None:
         """Any of the processes may call this, and so may a signal handler."""
+        if draining:
+            self._header.draining = True
         if stopping:
             self._header.stopping = True
         if signalled:

@@ -108,6 +108,9 @@ class Slots:
                     claim.excuse()
                 else:
                     await asyncio.wait([asyncio.wrap_future(future)])
+            if claim.cause and claim.table.supervised and _has_programs():
+                claim.abandon(claim.cause)  # They may be its own, and end only with this process.
+                await asyncio.Event().wait()
             claim.outcomes.append(outcome)
 
         def start_next(started: int) -> None:
@@ -133,3 +136,9 @@ class Slots:
                 # A task that a worker left behind can raise these through the loop.
                 with suppress(SystemExit, KeyboardInterrupt):
                     loop.run_forever()
+
+
+def _has_programs() -> bool:
+    import psutil
+
+    return bool(psutil.Process().children())

@@ -171,6 +171,17 @@ def test_a_suspect_does_not_wait_for_ever():
     assert [(grant.queue, grant.suspects) for grant in run.plan()] == [("suspect", Suspects.TAKE)]
 
 
+def test_a_suspect_that_has_waited_leaves_the_other_kind_of_slot_open():
+    run = Run("sync", QueueSpec("async", Pool.TASKS), tasks=1)
+    sync, other = run.plan()
+    run.claim(sync)
+    run.claim(other, count=0)
+    run.claim(sync, count=0, met_suspect=True)
+    assert run.plan() == []
+    run.now = run.dispatcher.changes_at()
+    assert run.planned() == ["async"]
+
+
 def test_a_queue_that_is_held_back_leaves_its_slots_to_the_others():
     run = Run("down", "up")
     run.dispatcher.hold_back(["down"], until=3)

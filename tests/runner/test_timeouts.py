@@ -107,6 +107,63 @@ def test_async_items_that_hang_in_threads_fail_alone_and_let_the_command_end(sit
 
 
 @on_sqlite
+def test_the_program_of_an_async_item_ends_with_its_timeout(site, queue):
+    site.write("""
+        import asyncio
+
+        @service.worker("q", timeout=0.5, max_attempts=1)
+        async def work(n):
+            program = await asyncio.create_subprocess_exec("/bin/sleep", "999")
+            await program.wait()
+    """)
+    queue.create_item(1)
+    assert site.run("queue-cron").returncode == 1  # A survivor would hold its pipes open.
+
+
+def test_an_item_that_returns_when_its_query_is_stopped_loses_its_attempt(site, queue, backend):
+    site.write(f"""
+        @service.worker("q", timeout=0.3, max_attempts=1)
+        def work(n, connection):
+            note(n)
+            try:
+                connection.execute(text({SLOW_QUERIES[backend]!r}))
+            finally:
+                time.sleep(n / 100)
+    """)
+    queue.create_items(range(6))
+    site.run("queue-cron", "--time-limit", 80)
+    assert (site.notes(), len(queue.failed_items())) == (list("012345"), 6)
+
+
+@on_sqlite
+@pytest.mark.parametrize(("fault", "count"), [("wait_for('never')", 10), ("raise MemoryError", 1)])
+def test_processes_that_wait_for_long_items_hold_up_no_new_ones(site, service, queue, fault, count):
+    site.write(f"""
+        import asyncio
+
+        @service.worker("long")
+        async def long(n):
+            note("long")
+            await asyncio.Event().wait()
+
+        @service.worker("q", timeout=0.1, max_attempts=1)
+        def work(n):
+            note("fault")
+            {fault}
+
+        service.worker("mail")(note)
+    """)
+    site.start("queue-service", "run", "--no-cron", "--threads", 2)
+    for n in range(count):
+        service.queue("long").create_item(n)
+        wait_until(lambda n=n: site.notes().count("long") > n)
+        queue.create_item(n)
+        wait_until(lambda n=n: site.notes().count("fault") > n)
+        service.queue("mail").create_item(f"mail {n}", delay=0.4)
+        assert wait_until(lambda n=n: f"mail {n}" in site.notes())
+
+
+@on_sqlite
 def test_threads_that_all_spin_still_time_out(site, queue):
     site.write("""
         @service.worker("q", timeout=0.5, max_attempts=1)

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 import psutil
 import pytest
 
-from queue_service import Requeue, SuspendQueue
+from queue_service import Fail, Requeue, SuspendQueue
 from tests.support.servers import is_alive, require
 from tests.support.site import BIN
 from tests.support.waiting import wait_until
@@ -120,6 +120,25 @@ def test_outcomes_and_backoffs_that_misbehave_block_no_queue(service):
     assert service.run_queues().retried == 1
     assert service.run_queues().processed == 2
     assert seen == [1, 2, 3, 3, 2]
+
+
+@on_sqlite
+@pytest.mark.parametrize("base", [Exception, Fail, MemoryError])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_exception_whose_every_attribute_raises_is_recorded(service, base, is_async):
+    class Unreadable(base):
+        def __getattribute__(self, name):
+            raise RuntimeError
+
+    def work(n):
+        raise Unreadable
+
+    async def work_async(n):
+        work(n)
+
+    queue = service.worker("q", max_attempts=1)(work_async if is_async else work).queue
+    queue.create_item(1)
+    assert service.run_queues().failed == 1
 
 
 @on_sqlite

@@ -44,9 +44,9 @@ class App(Protocol):
 class State(Enum):
     IMPORTING = auto()
     WORKING = auto()
-    DRAINING = auto()  # An item has timed out. The others may finish, but no new one starts.
+    DRAINING = auto()  # An item has timed out, or the process is sick. Its items may finish.
     FINISHED = auto()  # Its run has returned or raised.
-    KILLED = auto()  # Only timed-out items were left in it, or the grace period was over.
+    KILLED = auto()  # Only timed-out items were left in it, or we could wait for it no longer.
     UNRESPONSIVE = auto()  # We killed it because it did not notice a timeout.
 
 
@@ -131,7 +131,7 @@ class ChildProcess:
             self.kill()
         elif any(_is_unanswered(status, now) for status in statuses):
             self.kill(State.UNRESPONSIVE)
-        elif self.state is State.WORKING and any(status.cause for status in statuses):
+        elif self.state is State.WORKING and (self.table.draining or self.table.signalled):
             self._enter(State.DRAINING)
         elif max_memory and self.has_recorded and self.process.memory() > max_memory:
             self.table.close()
@@ -154,7 +154,8 @@ class ChildProcess:
     def orphans(self, ending: str, now: float) -> list[OrphanedClaim]:
         """The claims that its ended process left, with those that it did not get to recover."""
         statuses, cause = self.table.statuses(), _CAUSES[self.state]
-        if cause is Cause.SUSPECT and sum(bool(s.item_id and not s.cause) for s in statuses) == 1:
+        running = sum(bool(status.item_id and not status.cause) for status in statuses)
+        if self.state is State.UNRESPONSIVE and running == 1:
             cause = Cause.BLOCKED
         own = [
             OrphanedClaim(s, Cause(s.cause or cause), ending, now - s.started if s.item_id else 0)

@@ -15,8 +15,8 @@ log = logging.getLogger("queue_service")
 #: A run with an end gives up after so many children in a row that ended before doing anything.
 _MOST_FAILED_STARTS = 5
 _LONGEST_PAUSE = 10.0
-#: A draining child lives until its other items end. With this many, no successor is started.
-_MOST_CHILDREN = 4
+#: A draining child lives until its other items end. Past this many, the oldest is killed.
+_MOST_DRAINING = 8
 
 
 class Restarter:
@@ -56,7 +56,7 @@ class Restarter:
             self.milestones |= child.milestones
             if child.table.renewer in endings:
                 child.table.set_renewer(0)
-                child.table.close()
+                child.table.close(draining=True)
             if ending := endings.get(child.process.pid):
                 self._on_exit(child, ending, now, has_imported)
             else:
@@ -71,7 +71,10 @@ class Restarter:
     def _start_if_needed(self, now: float) -> None:
         needed = not (self._is_stopping or self._has_finished)
         needed = needed and not any(child.takes_items(now) for child in self.children)
-        needed = needed and len(self.children) < _MOST_CHILDREN
+        draining = [child for child in self.children if child.state is State.DRAINING]
+        if needed and len(draining) > _MOST_DRAINING:
+            log.warning("Too many runners wait for long items, so the oldest one's are restarted.")
+            draining[0].kill()
         if not (needed or self._orphans):
             return
         options = self.options
