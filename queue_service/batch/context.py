@@ -56,8 +56,8 @@ class Context:
         #: Shown with the batch's progress.
         self.message: str = record.checkpoint.message
         self._record, self._catalog = record, catalog
-        self._savepoints = Savepoints(transaction)
-        self._loop = RowLoop(database, record, self._savepoints, self._snapshot, replay)
+        self._savepoints = savepoints = Savepoints(transaction)
+        self._loop = RowLoop(database, record, savepoints, self._snapshot, self._restore, replay)
         self._results = Results(database, record)
         self._calls: list[bytes] = []
         self._parts: list[NewPart] = []
@@ -159,16 +159,14 @@ class Context:
             raise UsageError(f"context.sandbox is {sandbox!r:.80}: it must stay a dict.")
         return self._catalog.codec.encode(sandbox, "context.sandbox") if sandbox else b"{}"
 
-    def _snapshot(self) -> Callable[[], bool]:
-        results, calls, parts = len(self._results.added), len(self._calls), len(self._parts)
-        sandbox = self._encode_sandbox()
+    def _snapshot(self) -> tuple[int, int, int, bytes]:
+        return len(self._results.added), len(self._calls), len(self._parts), self._encode_sandbox()
 
-        def restore() -> bool:
-            del self._results.added[results:], self._calls[calls:], self._parts[parts:]
-            if self.sandbox == (before := msgspec.json.decode(sandbox)):
-                return False
-            self.sandbox.clear()
-            self.sandbox.update(before)
-            return True
-
-        return restore
+    def _restore(self, snapshot: tuple[int, int, int, bytes]) -> bool:
+        results, calls, parts, sandbox = snapshot
+        del self._results.added[results:], self._calls[calls:], self._parts[parts:]
+        if self.sandbox == (before := msgspec.json.decode(sandbox)):
+            return False
+        self.sandbox.clear()
+        self.sandbox.update(before)
+        return True

@@ -65,8 +65,9 @@ class RowLoop:
     database: Database
     record: BatchRecord
     savepoints: Savepoints
-    #: Returns a function that undoes later changes to the context, and says if the sandbox had any.
-    snapshot: Callable[[], Callable[[], bool]]
+    #: These two undo a row's changes to the context. `restore` says whether the sandbox had any.
+    snapshot: Callable[[], Any]
+    restore: Callable[[Any], bool]
     replay: Replay | None
     began: float = field(default_factory=monotonic)
 
@@ -124,7 +125,7 @@ class RowLoop:
         savepoints.keep()
         done = 0
         for row in page.rows:
-            restore = self.snapshot() if can_undo else None
+            before = self.snapshot() if can_undo else None
             try:
                 if replay and (known := replay.errors.get(repr(page.label(done)))) is not None:
                     raise known
@@ -140,10 +141,10 @@ class RowLoop:
                     can_undo = not savepoints.in_use
             except Exception as error:
                 self._raise_unless_row_error(error)
-                if restore is None:
+                if before is None:
                     raise Replay(done + 1, {repr(page.label(done)): error}) from None
                 savepoints.undo()
-                if restore() or page.expires:
+                if self.restore(before) or page.expires:
                     time_limit = 0  # The function may still hold objects that are now stale.
                 if not self._tolerate(page.label(done), error):
                     return done
@@ -167,7 +168,7 @@ class RowLoop:
 
         def attempt(indexes: list[int]) -> Exception | None:
             """Run these rows. If that gives an error, undo them all and return it."""
-            restore = self.snapshot()
+            before = self.snapshot()
             try:
                 with savepoints.all_or_nothing():
                     for index in indexes:
@@ -176,7 +177,7 @@ class RowLoop:
                     check()
             except Exception as error:
                 self._raise_unless_row_error(error)
-                restore()
+                self.restore(before)
                 return error
             return None
 

@@ -11,7 +11,7 @@ from sqlalchemy import Select
 from queue_service.backends.sql.keyset import Keyset
 from queue_service.batch.sources.base import Page, ReadContext, Source
 
-#: What drivers return and JSON cannot tell apart. Anything else, a server reads from its text.
+#: JSON cannot tell these types of key apart. A server reads any other key from its text.
 _KINDS = {kind.__name__: kind for kind in (bytes, date, datetime, time, timedelta, Decimal, UUID)}
 
 
