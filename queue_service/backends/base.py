@@ -35,6 +35,7 @@ class Feature(StrEnum):
     KEY = "key"
     CONCURRENCY = "concurrency"
     RATE_LIMIT = "rate_limit"
+    LISTING = "listing items that have not failed"
 
 
 class Pieces(Protocol):
@@ -87,6 +88,10 @@ class Backend(Protocol):
                 f"The queue {queue!r} is kept in {self}, which does not support {feature}. Do"
                 " without it, or keep the queue in a SQL database."
             )
+
+    def check_name(self, queue: str) -> None:
+        """Raise if the backend cannot keep a queue of this name."""
+        return
 
     def now(self) -> int:
         return micros(time.time())

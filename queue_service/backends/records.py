@@ -20,6 +20,8 @@ RESERVED = "qs:"
 HOOK_QUEUES = f"{RESERVED}hook:"
 #: Totals are kept for this many minutes.
 KEPT_MINUTES = 24 * 60
+#: An item keeps the errors of this many attempts: its first, and the latest.
+KEPT_ERRORS = 100
 #: The moment at which a pause with no end ends.
 FOREVER = 2**62
 #: The most items and bytes that a backend is given to add in one piece.

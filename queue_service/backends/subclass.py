@@ -1,59 +1,101 @@
-"""Lets a runner serve a user's subclass of `Queue`, through that subclass's own methods."""
+"""The `Backend` protocol over the methods of a user's subclass of `Queue`.
+
+Runners and the admin code go through it. Everything else calls the subclass's methods directly.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from queue_service.backends.base import Backend
+from queue_service.backends.base import Backend, Feature
 from queue_service.backends.records import (
     Action,
     Change,
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
+    Outcome,
+    State,
+    StoredError,
+    StoredItem,
     new_token,
 )
 from queue_service.errors import DatabaseUnavailable
+from queue_service.times import to_stamp
 from queue_service.tracebacks import describe, headline
+
+
+def backend_for_operations(queue: Any, base: type[Any]) -> Backend:
+    """Where to look for a queue's items. A subclass that lists its own failures keeps its own."""
+    keeps_its_own = type(queue).failed_items is not base.failed_items
+    return SubclassBackend(queue, claims_many=False) if keeps_its_own else queue.backend
 
 
 class SubclassBackend(Backend):
     def __init__(self, queue: Any, claims_many: bool) -> None:
         self._queue = queue
         self._claims_many = claims_many
-        #: The items that the subclass has handed out. Its ids may be anything, so we number them.
-        self._held: dict[int, Any] = {}
-        self._numbers = itertools.count(1)
+        #: The items that the subclass has handed out, by their claim's token and their number.
+        self._held: dict[tuple[int, int], Any] = {}
+        self._spare_numbers = itertools.count(-1, -1)
 
     def __str__(self) -> str:
         return f"the class {type(self._queue).__name__}"
 
     def claim(self, request: ClaimRequest) -> ClaimResult:
         result = ClaimResult(token=new_token(), lease_time=request.lease_time(b""))
-        with self._explaining():
-            for item in self._claim(request.limit, result.lease_time):
-                number = next(self._numbers)
-                self._held[number] = item
-                result.items.append(
-                    ClaimedItem(number, b"", item.attempts - 1, 0, 0, item.key, 0, item)
-                )
-        result.more = len(result.items) == request.limit
+        try:
+            with self._explaining():
+                for item in self._claim(request.limit, result.lease_time):
+                    number = self._hold(result.token, item)
+                    result.items.append(
+                        ClaimedItem(number, b"", item.attempts - 1, 0, 0, item.key, 0, item)
+                    )
+            result.more = len(result.items) == request.limit
+        except DatabaseUnavailable:
+            if not result.items:
+                raise
+            result.more = True  # The items that it has leased must run. The next claim reports it.
         return result
 
     def record(self, changes: Sequence[Change]) -> list[int]:
         with self._explaining():
-            return [sum(self._apply(change, number) for number in change.ids) for change in changes]
+            return [
+                sum(self._apply((change.token, number), change.outcome) for number in change.ids)
+                for change in changes
+            ]
 
-    def _claim(self, limit: int, lease_time: float) -> list[Any]:
+    def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
+        if state != "failed":
+            self.require(Feature.LISTING, queue)
+        return [item.item_id for item in self._queue.failed_items()][::-1][offset:][:limit]
+
+    def get_items(self, ids: list[int], cut: int | None = None) -> list[StoredItem]:
+        failed = {item.item_id: item for item in self._queue.failed_items()}
+        return [_stored(failed[item_id], cut) for item_id in ids if item_id in failed]
+
+    def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:
+        return int(self._queue.discard_failed(*ids))
+
+    def _claim(self, limit: int, lease_time: float) -> Iterator[Any]:
         if self._claims_many:
-            return list(self._queue.claim_items(limit, lease_time))
+            yield from self._queue.claim_items(limit, lease_time)
+            return
         singles = (self._queue.claim_item(lease_time) for _ in range(limit))
-        return list(itertools.takewhile(lambda item: item is not None, singles))
+        yield from itertools.takewhile(lambda item: item is not None, singles)
 
-    def _apply(self, change: Change, number: int) -> bool:
+    def _hold(self, token: int, item: Any) -> int:
+        """Logs and reports show this number, so it is the item's own id if that will do."""
+        number = item.item_id
+        if type(number) is not int or not 0 < number < 2**63 or (token, number) in self._held:
+            number = next(self._spare_numbers)
+        self._held[token, number] = item
+        return number
+
+    def _apply(self, key: tuple[int, int], outcome: Outcome) -> bool:
         """Return whether the item was still ours. Only an answer of False says that it was not."""
-        queue, outcome, item = self._queue, change.outcome, self._held.get(number)
+        queue, item = self._queue, self._held.get(key)
         if item is None:  # An earlier try at these changes got this far before it failed.
             return True
         answer = None
@@ -68,12 +110,13 @@ class SubclassBackend(Backend):
                 answer = queue.fail_item(item, outcome.error)
             case Action.REQUEUE:
                 queue.create_item(item.data, delay=outcome.delay or None, key=item.key)
-                queue.delete_item(item)
+                answer = queue.delete_item(item)
             case Action.RELEASE | Action.SUSPEND | Action.LAPSE:
-                answer = queue.release_item(item)
+                # The pause comes first, so that no other runner takes the item in between.
                 if outcome.delay and not queue.stats().paused:
                     queue.pause(outcome.delay)
-        del self._held[number]
+                answer = queue.release_item(item)
+        del self._held[key]
         return answer is not False
 
     @contextmanager
@@ -85,8 +128,19 @@ class SubclassBackend(Backend):
             message = f"The backend of {self._queue.name!r} failed: {cause}"
             raise DatabaseUnavailable(message) from error
 
-    def _only_for_runners(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("Everything but a runner calls the subclass's own methods.")
+    def _called_directly(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("Call the subclass's own method instead.")
 
-    add = counts = list_ids = failed_ids = get_items = _only_for_runners
-    retry_failed = delete = purge = pause = _only_for_runners
+    add = counts = failed_ids = retry_failed = purge = pause = _called_directly
+
+
+def _stored(info: Any, cut: int | None) -> StoredItem:
+    payload = info.json.encode()
+    return StoredItem(
+        *(info.item_id, info.queue, info.state, info.priority, info.attempts, info.key),
+        created=to_stamp(info.created),
+        moment=to_stamp(info.moment),
+        size=len(payload),
+        payload=payload[:cut],
+        errors=[StoredError(e.attempt, to_stamp(e.at), e.text) for e in info.errors],
+    )

@@ -14,7 +14,7 @@ from queue_service.cli.app import Locator
 from queue_service.cli.common import duration, json_option, with_app
 from queue_service.cli.output import complain, plain, print_json, print_table, say, shown
 from queue_service.errors import PayloadError, UsageError
-from queue_service.operations.contents import PAGE
+from queue_service.operations.contents import PAGE, listable_states
 from queue_service.operations.wording import MOMENTS, counted, indented
 from queue_service.queues.item import ItemInfo
 from queue_service.queues.payloads import Codec
@@ -72,11 +72,16 @@ def items(
     locator: Locator, queue: str, state: State | None, limit: int, offset: int, as_json: bool
 ) -> None:
     """List a queue's items: the next to run first, and the newest failures first."""
+    service = locator.service()
+    states = (state,) if state else listable_states(service, queue)
+    if not state and states != STATES:
+        state = "failed"
+        complain("Only failed items are listed, because this queue's backend cannot list others.")
     pages = {
         each: operations.items(
-            locator.service(), queue, each, limit=limit, offset=offset, preview=not as_json
+            service, queue, each, limit=limit, offset=offset, preview=not as_json
         )
-        for each in ([state] if state else STATES)
+        for each in states
     }
     found = [item for page in pages.values() for item in page]
     if as_json:

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from queue_service.backends.base import Backend, Feature
 from queue_service.backends.records import RESERVED, STATES, State
+from queue_service.backends.subclass import backend_for_operations
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.item import ItemInfo
 from queue_service.queues.names import check_integer
@@ -14,6 +16,11 @@ from queue_service.service import QueueService
 PAGE = 50
 #: Bytes of a payload that are enough for a line in a list.
 PREVIEW = 200
+
+
+def listable_states(service: QueueService, queue: str) -> tuple[State, ...]:
+    """The states in which the queue's backend can list items."""
+    return STATES if Feature.LISTING in _backend(service.queue(queue)).features else ("failed",)
 
 
 def items(
@@ -34,17 +41,17 @@ def items(
     check_integer(limit, "limit", 0)
     check_integer(offset, "offset", 0)
     source = service.queue(queue)
-    ids = source.backend.list_ids(source.name, state, limit, offset)
-    found = source.backend.get_items(ids, PREVIEW if preview else None)
+    ids = _backend(source).list_ids(source.name, state, limit, offset)
+    found = _backend(source).get_items(ids, PREVIEW if preview else None)
     return [ItemInfo.of(stored, source.codec) for stored in found if stored.state == state]
 
 
 def show(service: QueueService, item_id: int, *, queue: str | None = None) -> ItemInfo:
     """One item in any state. `queue` is needed only if two databases both have the id."""
     (owner,) = _locate(service, [item_id], queue)
-    for stored in owner.backend.get_items([item_id]):
+    for stored in _backend(owner).get_items([item_id]):
         return ItemInfo.of(stored, owner.codec)
-    raise _not_found([item_id], queue)
+    raise _not_found([item_id], queue, [_backend(owner)])
 
 
 def retry(service: QueueService, *ids: int, queue: str | None = None) -> int:
@@ -60,7 +67,7 @@ def retry(service: QueueService, *ids: int, queue: str | None = None) -> int:
 def delete(service: QueueService, *ids: int, queue: str | None = None) -> int:
     """Delete items in any state. If any id is unknown, none is deleted."""
     return sum(
-        owner.backend.delete(owner.name, some)
+        _backend(owner).delete(owner.name, some)
         for owner, states in _locate(service, ids, queue).items()
         for some in pages_of(list(states))
     )
@@ -71,7 +78,9 @@ def _locate(
 ) -> dict[Queue[Any], dict[int, State]]:
     """The queues that hold these items, with the state of each item."""
     wanted = list(dict.fromkeys(check_integer(item_id, "The item id", 0) for item_id in ids))
-    backends = service.registry.backends if queue is None else [service.queue(queue).backend]
+    names = service.registry.workers if queue is None else [queue]
+    known = {name: _backend(service.queue(name)) for name in names}
+    backends = list(dict.fromkeys(service.registry.backends * (queue is None) + [*known.values()]))
     owners: dict[int, str] = {}
     by_queue = {}
     for backend in backends:
@@ -88,15 +97,23 @@ def _locate(
                     )
                 states[name][item_id] = item.state
         for name in states:
-            if (owner := service.queue(name)).backend is backend:
+            owner = service.queue(name)
+            if known.get(name, owner.backend) is backend:
                 by_queue[owner] = states[name]
     found = {item_id for held in by_queue.values() for item_id in held}
     if missing := [item_id for item_id in wanted if item_id not in found]:
-        raise _not_found(missing, queue)
+        raise _not_found(missing, queue, backends)
     return by_queue
 
 
-def _not_found(ids: list[int], queue: str | None) -> NotFoundError:
+def _backend(queue: Queue[Any]) -> Backend:
+    return backend_for_operations(queue, Queue)
+
+
+def _not_found(ids: list[int], queue: str | None, backends: list[Backend]) -> NotFoundError:
     named = ", ".join(map(str, ids[:10])) + ", ..." * (len(ids) > 10)
     place = "" if queue is None else f" in {queue!r}"
-    return NotFoundError(f"There is no item {named}{place}. An item is gone once it is done.")
+    message = f"There is no item {named}{place}. An item is gone once it is done."
+    for backend in (each for each in backends if Feature.LISTING not in each.features):
+        message += f" In {backend}, only a failed item is sure to be found by its id."
+    return NotFoundError(message)

@@ -85,6 +85,7 @@ class Registry:
         replaced = {m for m in _CLAIM_METHODS if getattr(type(queue), m) is not getattr(Queue, m)}
         adapter = SubclassBackend(queue, "claim_items" in replaced) if replaced else None
         worker = Worker(queue, function, options, adapter)
+        worker.backend.check_name(name)
         needs = {
             Feature.SESSION: "session" in function.wants,
             Feature.CONNECTION: "connection" in function.wants,

@@ -6,6 +6,7 @@ from werkzeug import Response
 from queue_service import operations
 from queue_service.backends.records import STATES
 from queue_service.errors import UsageError
+from queue_service.operations.contents import listable_states
 from queue_service.operations.wording import counted
 from queue_service.web.chart import requested_chart
 from queue_service.web.cookies import redirect_with_notice
@@ -29,7 +30,8 @@ def queue() -> str:
     status = operations.queue_status(service(), name, has_app=settings().has_app)
     asked = (state for state in STATES if state == request.args.get("state"))
     state = next(asked, None) or next((s for s in STATES if getattr(status, s)), STATES[0])
-    pager = Pager(getattr(status, state))
+    listable = state in listable_states(service(), name)
+    pager = Pager(getattr(status, state) if listable else 0)
     items = (
         operations.items(service(), name, state, offset=pager.offset, preview=True)
         if pager.total

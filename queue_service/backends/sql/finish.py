@@ -6,7 +6,7 @@ from itertools import groupby
 import msgspec
 from sqlalchemy import BigInteger, bindparam, case, func, literal_column, null, select
 
-from queue_service.backends.records import Action, Change, StoredError
+from queue_service.backends.records import KEPT_ERRORS, Action, Change, StoredError
 from queue_service.backends.sql import failures, history, limits, queues
 from queue_service.backends.sql.expressions import (
     NOW,
@@ -21,9 +21,6 @@ from queue_service.backends.sql.expressions import (
 from queue_service.backends.sql.tables import items
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.times import micros
-
-#: An item keeps the errors of this many attempts: its first, and the latest.
-KEPT_ERRORS = 100
 
 _c = items.c
 _ZERO, _DELAY = literal_column("0", BigInteger), number("delay")
