@@ -4,9 +4,14 @@ Runners and the admin code go through it. Everything else calls the subclass's m
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from time import monotonic
+from typing import Any, NoReturn, TypeVar
+
+from msgspec.structs import replace
 
 from queue_service.backends.base import Backend, Feature
 from queue_service.backends.records import (
@@ -25,6 +30,11 @@ from queue_service.errors import DatabaseUnavailable
 from queue_service.times import to_stamp
 from queue_service.tracebacks import describe, headline
 
+T = TypeVar("T")
+
+#: One thread serves all of a runner's backends, so it waits only so many seconds for a subclass.
+_CLAIM_WAIT, _RECORD_WAIT = 0.05, 2.0
+
 
 def backend_for_operations(queue: Any, base: type[Any]) -> Backend:
     """Where to look for a queue's items. A subclass that lists its own failures keeps its own."""
@@ -39,32 +49,36 @@ class SubclassBackend(Backend):
         #: The items that the subclass has handed out, by their claim's token and their number.
         self._held: dict[tuple[int, int], Any] = {}
         self._spare_numbers = itertools.count(-1, -1)
+        self._claiming: Future[ClaimResult] | None = None
+        self._applying: Future[bool] | None = None
+        self._has_recorded = False
 
     def __str__(self) -> str:
         return f"the class {type(self._queue).__name__}"
 
     def claim(self, request: ClaimRequest) -> ClaimResult:
-        result = ClaimResult(token=new_token(), lease_time=request.lease_time(b""))
-        try:
-            with self._explaining():
-                for item in self._claim(request.limit, result.lease_time):
-                    number = self._hold(result.token, item)
-                    result.items.append(
-                        ClaimedItem(number, b"", item.attempts - 1, 0, 0, item.key, 0, item)
-                    )
-            result.more = len(result.items) == request.limit
-        except DatabaseUnavailable:
-            if not result.items:
-                raise
-            result.more = True  # The items that it has leased must run. The next claim reports it.
-        return result
+        """A claim that blocks goes on in its thread, and a later call delivers what it got."""
+        if self._claiming is None:
+            self._has_recorded = False
+            self._claiming = _in_thread(self._claim_now, request)
+            wait([self._claiming], _CLAIM_WAIT)
+        if not self._claiming.done():
+            return ClaimResult(wait=_CLAIM_WAIT)
+        claiming, self._claiming = self._claiming, None
+        result = claiming.result()
+        items, rest = result.items[: request.limit], result.items[request.limit :]
+        if rest:
+            self._claiming = Future()
+            self._claiming.set_result(replace(result, items=rest))
+        # What was recorded while it waited may have made an item ready.
+        return replace(result, items=items, more=result.more or bool(rest) or self._has_recorded)
 
     def record(self, changes: Sequence[Change]) -> list[int]:
-        with self._explaining():
-            return [
-                sum(self._apply((change.token, number), change.outcome) for number in change.ids)
-                for change in changes
-            ]
+        self._has_recorded = self._has_recorded or bool(changes)
+        return [
+            sum(self._apply_in_time((change.token, n), change.outcome) for n in change.ids)
+            for change in changes
+        ]
 
     def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
         if state != "failed":
@@ -77,6 +91,24 @@ class SubclassBackend(Backend):
 
     def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:
         return int(self._queue.discard_failed(*ids))
+
+    def _claim_now(self, request: ClaimRequest) -> ClaimResult:
+        result = ClaimResult(token=new_token(), lease_time=request.lease_time(b""))
+        try:
+            with self._explaining():
+                for item in self._claim(request.limit, result.lease_time):
+                    if not result.items:  # The lease began at the end of a long poll.
+                        result.asked_at = monotonic()
+                    number = self._hold(result.token, item)
+                    result.items.append(
+                        ClaimedItem(number, b"", item.attempts - 1, 0, 0, item.key, 0, item)
+                    )
+            result.more = len(result.items) == request.limit
+        except DatabaseUnavailable:
+            if not result.items:
+                raise
+            result.more = True  # The items that it has leased must run. The next claim reports it.
+        return result
 
     def _claim(self, limit: int, lease_time: float) -> Iterator[Any]:
         if self._claims_many:
@@ -92,6 +124,15 @@ class SubclassBackend(Backend):
             number = next(self._spare_numbers)
         self._held[token, number] = item
         return number
+
+    def _apply_in_time(self, key: tuple[int, int], outcome: Outcome) -> bool:
+        """A call that hangs is not repeated beside itself. The next try waits for it first."""
+        if self._applying is None or self._applying.done():
+            self._applying = _in_thread(self._apply, key, outcome)
+            if wait([self._applying], _RECORD_WAIT).done:
+                with self._explaining():
+                    return self._applying.result()
+        raise DatabaseUnavailable(f"The backend of {self._queue.name!r} does not answer.")
 
     def _apply(self, key: tuple[int, int], outcome: Outcome) -> bool:
         """Return whether the item was still ours. Only an answer of False says that it was not."""
@@ -132,6 +173,20 @@ class SubclassBackend(Backend):
         raise NotImplementedError("Call the subclass's own method instead.")
 
     add = counts = failed_ids = retry_failed = purge = pause = _called_directly
+
+
+def _in_thread(call: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Unlike an executor's thread, this one does not keep the process from ending."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="queue-service-subclass", daemon=True).start()
+    return future
 
 
 def _stored(info: Any, cut: int | None) -> StoredItem:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from typing import BinaryIO, cast
 
 import greenstalk
 
@@ -75,6 +76,12 @@ class Connection(greenstalk.Client[bytes]):
             return True
         return False
 
+    def stats_of_all(self, job_ids: list[int]) -> list[greenstalk.StatsJob | None]:
+        """`stats_job` for each, in one round trip, with None for a job that is gone."""
+        self.socket.sendall(b"".join(b"stats-job %d\r\n" % job_id for job_id in job_ids))
+        with self.socket.makefile("rb") as reader:
+            return [_read_stats(reader) for _ in job_ids]
+
     def delete_all(self, job_ids: list[int]) -> list[bool]:
         """`try_delete` for each, in one round trip. greenstalk would wait for every reply."""
         self.socket.sendall(b"".join(b"delete %d\r\n" % job_id for job_id in job_ids))
@@ -83,6 +90,19 @@ class Connection(greenstalk.Client[bytes]):
         if odd := set(replies) - {b"DELETED\r\n", b"NOT_FOUND\r\n"}:
             raise ConnectionError(f"it answered a delete with {odd.pop()!r}")
         return [reply == b"DELETED\r\n" for reply in replies]
+
+
+def _read_stats(reader: BinaryIO) -> greenstalk.StatsJob | None:
+    if (reply := reader.readline()) == b"NOT_FOUND\r\n":
+        return None
+    if not reply.startswith(b"OK ") or not (text := reader.read(int(reply[3:]) + 2)).endswith(
+        b"\r\n"
+    ):
+        raise ConnectionError(f"it answered stats-job with {reply!r}")
+    words = text.decode().replace(":", "").replace('"', "").split()  # "---", then names and values
+    pairs = zip(words[1::2], words[2::2], strict=True)
+    stats = {name: value if name in ("tube", "state") else int(value) for name, value in pairs}
+    return cast(greenstalk.StatsJob, stats)
 
 
 class Server:

@@ -184,29 +184,30 @@ class Leases:
         self, connection: Connection, request: ClaimRequest, result: ClaimResult
     ) -> list[Job]:
         """Stop before a suspect, or after too many bytes. A suspect at the head is taken alone."""
+        limit = min(request.limit, _LARGEST_CLAIM)
+        # Items that still run here although their leases have ended may be in the way.
+        held = {n for n, lease in self._leases.items() if lease.is_reserved(connection)}
+        wanted = limit + len(request.running - held)
+        jobs, result.more = _reserve_some(connection, request.queue, wanted)
         taken: dict[int, Job] = {}
-        unwanted, size, limit = [], 0, min(request.limit, _LARGEST_CLAIM)
-        for raw in connection.reserve_each(request.queue):
-            job = Job.of(raw, connection.stats_job(raw))
+        for job in jobs:
             # A crash in the middle of a rewrite leaves two jobs for one item. They run in turn.
-            lease = self._leases.get(job.item_id)
-            has_twin = job.item_id in taken or (lease and lease.is_reserved(connection))
-            if has_twin or job.item_id in request.running:
-                unwanted.append(job)
+            if job.item_id in taken or job.item_id in held or job.item_id in request.running:
                 continue
-            if _suspicion(job) and not request.by_hand:
-                result.met_suspect = result.more = True
-                if taken or request.suspects is Suspects.LEAVE:
-                    unwanted.append(job)
-                    break
-                limit, result.isolated = 1, request.suspects is Suspects.ISOLATE
-            taken[job.item_id] = job
-            size += len(job.payload)
-            if len(taken) == limit or size > CLAIM_BYTES:
+            if len(taken) == limit:
                 result.more = True
                 break
-        for job in unwanted:
-            _give_back(connection, job)
+            if _suspicion(job) and not request.by_hand:
+                result.met_suspect = result.more = True
+                if not taken and request.suspects is not Suspects.LEAVE:
+                    taken[job.item_id] = job
+                    result.isolated = request.suspects is Suspects.ISOLATE
+                break
+            taken[job.item_id] = job
+        for job in jobs:
+            if taken.get(job.item_id) is not job:
+                _give_back(connection, job)
+        result.more = result.more and bool(taken or result.met_suspect)
         return list(taken.values())
 
     def _mark_isolated(self, connection: Connection, job: Job) -> Job | None:
@@ -331,6 +332,18 @@ class Leases:
             if lease.by_hand and lease.ends_at <= now and lease.is_reserved(connection):
                 with suppress(greenstalk.NotFoundError):
                     _release(connection, lease)
+
+
+def _reserve_some(connection: Connection, queue: str, limit: int) -> tuple[list[Job], bool]:
+    """Also return whether it stopped at the limit or at too many bytes, so that more may wait."""
+    raws, size = [], 0
+    for raw in islice(connection.reserve_each(queue), limit):
+        raws.append(raw)
+        if (size := size + len(raw.body)) > CLAIM_BYTES:
+            break
+    pairs = zip(raws, connection.stats_of_all([raw.id for raw in raws]), strict=True)
+    jobs = [Job.of(raw, stats) for raw, stats in pairs if stats]
+    return jobs, len(raws) == limit or size > CLAIM_BYTES
 
 
 def _suspicion(job: Job) -> int:
