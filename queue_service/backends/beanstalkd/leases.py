@@ -5,42 +5,42 @@ The server ends a reservation after the job's `ttr`, which was fixed when the jo
 each claim its own length, a thread renews reservations until their leases end.
 """
 
-import logging
 import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import islice
-from math import ceil
 from time import monotonic
-from typing import Any
 
 import greenstalk
-from msgspec.structs import replace
 
 from queue_service.backends.beanstalkd import pauses
 from queue_service.backends.beanstalkd.connection import Connection, Server
-from queue_service.backends.beanstalkd.jobs import FAILED, NORMAL_PRIORITY, Job, write_within
+from queue_service.backends.beanstalkd.jobs import Job
+from queue_service.backends.beanstalkd.reservations import (
+    Lease,
+    finish,
+    give_back,
+    regain,
+    release,
+    reserve_some,
+    rewrite,
+    touch,
+)
 from queue_service.backends.records import (
-    CLAIM_BYTES,
     Action,
     Change,
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
-    Outcome,
-    StoredError,
     Suspects,
     Suspicion,
     new_token,
 )
 from queue_service.errors import DatabaseError
 from queue_service.times import micros
-
-log = logging.getLogger("queue_service")
 
 #: Each outcome costs the server a sync, and a crash makes suspects of a whole claim.
 _LARGEST_CLAIM = 100
@@ -49,28 +49,6 @@ _INTERVAL = 0.05
 _REMEMBERED = 600.0
 #: The low bits of a token are the id of its claim's first job, so that a successor can find it.
 _JOB_BITS = 2**40 - 1
-
-
-@dataclass
-class _Lease:
-    job: Job
-    token: int
-    #: The connection that has reserved the job, or None once it has given the job back.
-    connection: Connection | None
-    #: These two are on the monotonic clock.
-    touched_at: float
-    ends_at: float
-    #: The attempts that the item has used. A claim by hand is one of them.
-    attempts: int
-    by_hand: bool = False
-    #: Whether it was taken over from another process, only to store an outcome.
-    adopted: bool = False
-    is_recorded: bool = False
-
-    def is_reserved(self, connection: Connection | None) -> bool:
-        """Whether the server is sure not to have taken the job back."""
-        is_recent = monotonic() < self.touched_at + 0.8 * self.job.stats["ttr"]
-        return self.connection is connection and is_recent and not self.is_recorded
 
 
 class Leases:
@@ -82,7 +60,7 @@ class Leases:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._connection: Connection | None = None
-        self._leases: dict[int, _Lease] = {}
+        self._leases: dict[int, Lease] = {}
         self._is_renewing = False
 
     def close(self) -> None:
@@ -113,7 +91,7 @@ class Leases:
                 item.attempts += job.lapses * by_hand
                 used = item.attempts + by_hand
                 self._add(
-                    _Lease(job, result.token, connection, result.asked_at, ends_at, used, by_hand)
+                    Lease(job, result.token, connection, result.asked_at, ends_at, used, by_hand)
                 )
         return result
 
@@ -137,10 +115,10 @@ class Leases:
                 if job.item_id in item_ids and job.lapses and not (earlier and earlier.adopted):
                     ends_at = began + length
                     self._add(
-                        _Lease(job, token, connection, began, ends_at, job.attempts, adopted=True)
+                        Lease(job, token, connection, began, ends_at, job.attempts, adopted=True)
                     )
                 else:
-                    _give_back(connection, job)
+                    give_back(connection, job)
             for item_id in item_ids:  # An earlier try at recovery may have adopted some.
                 if (lease := self._leases.get(item_id)) and lease.token == token:
                     items.append(_claimed(lease.job))
@@ -188,7 +166,7 @@ class Leases:
         # Items that still run here although their leases have ended may be in the way.
         held = {n for n, lease in self._leases.items() if lease.is_reserved(connection)}
         wanted = limit + len(request.running - held)
-        jobs, result.more = _reserve_some(connection, request.queue, wanted)
+        jobs, result.more = reserve_some(connection, request.queue, wanted)
         taken: dict[int, Job] = {}
         for job in jobs:
             # A crash in the middle of a rewrite leaves two jobs for one item. They run in turn.
@@ -206,7 +184,7 @@ class Leases:
             taken[job.item_id] = job
         for job in jobs:
             if taken.get(job.item_id) is not job:
-                _give_back(connection, job)
+                give_back(connection, job)
         result.more = result.more and bool(taken or result.met_suspect)
         return list(taken.values())
 
@@ -215,7 +193,9 @@ class Leases:
         # The delay keeps other runners from taking the new job before we have reserved it.
         queue, delay = job.stats["tube"], self._ttr
         with suppress(greenstalk.NotFoundError):
-            if job_id := self._rewrite(connection, job, queue, delay, suspicion=Suspicion.KILLER):
+            if job_id := rewrite(
+                connection, job, queue, delay, self._ttr, suspicion=Suspicion.KILLER
+            ):
                 return Job.of(connection.reserve_job(job_id), connection.stats_job(job_id))
         return None
 
@@ -234,70 +214,22 @@ class Leases:
         if lease.is_recorded:
             return True
         try:
-            if lease.is_reserved(connection) or _regain(connection, lease):
+            if lease.is_reserved(connection) or regain(connection, lease):
                 if outcome.action is not Action.RENEW:
-                    self._finish(connection, lease, change.queue, outcome)
+                    finish(connection, lease, change.queue, outcome, self._ttr)
                     lease.is_recorded = True
                     return True
                 if not lease.adopted:
-                    _touch(connection, lease)
+                    touch(connection, lease)
                     lease.ends_at = monotonic() + (outcome.delay or 0)
                     return True
-                _give_back(connection, lease.job)  # Its holder is alive, and may yet regain it.
+                give_back(connection, lease.job)  # Its holder is alive, and may yet regain it.
         except greenstalk.NotFoundError:
             pass
         del self._leases[item_id]
         return False
 
-    def _finish(self, connection: Connection, lease: _Lease, queue: str, outcome: Outcome) -> None:
-        job, delay = lease.job, outcome.delay or 0
-        header: dict[str, Any] = {"attempts": lease.attempts, "suspicion": Suspicion.NONE}
-        match outcome.action:
-            case Action.DONE:
-                connection.delete(job.raw)
-                return
-            case Action.RETRY | Action.FAIL:
-                error = StoredError(outcome.attempt, micros(time.time()), outcome.error)
-                header["attempts"], header["errors"] = outcome.attempt, (*job.header.errors, error)
-                header["suspicion"] = Suspicion.KILLER * outcome.isolate
-                queue = FAILED + queue if outcome.action is Action.FAIL else queue
-            case Action.REQUEUE:
-                header["priority"] = max(job.stats["pri"], NORMAL_PRIORITY)
-            case Action.LAPSE if lease.adopted:
-                _give_back(connection, job)  # Its counters show the lapse already.
-                return
-            case Action.LAPSE:
-                header["suspicion"] = job.header.suspicion | Suspicion.LAPSED
-            case Action.RELEASE | Action.SUSPEND:
-                if outcome.action is Action.SUSPEND:
-                    if delay > pauses.seconds_left(connection, queue):
-                        pauses.pause(connection, queue, delay)
-                    delay = 0
-                if not (delay or job.header.suspicion):
-                    _release(connection, lease)
-                    return
-        self._rewrite(connection, job, queue, delay, **header)
-
-    def _rewrite(
-        self, connection: Connection, job: Job, tube: str, delay: float, **fields: Any
-    ) -> int | None:
-        """Replace a reserved job, and return the new one's id. The old one is deleted last."""
-        priority = fields.pop("priority", job.stats["pri"])
-        kept = {"id": job.item_id, "attempts": job.attempts}
-        header = replace(job.header, created=job.created(micros(time.time())), **kept | fields)
-        body = write_within(connection.max_job_size, header, job.payload)
-        if body is None:
-            log.error(
-                "Job %s in %s is too big to rewrite, and is buried.", job.raw.id, self._server
-            )
-            connection.bury(job.raw, priority)
-            return None
-        connection.use(tube)
-        job_id = connection.put(body, priority, ceil(delay), max(self._ttr, job.stats["ttr"]))
-        connection.delete(job.raw)
-        return job_id
-
-    def _add(self, lease: _Lease) -> None:
+    def _add(self, lease: Lease) -> None:
         self._leases[lease.job.item_id] = lease
         if not self._is_renewing:
             threading.Thread(target=self._renew, name="queue-service-leases", daemon=True).start()
@@ -323,7 +255,7 @@ class Leases:
                             )
                             if is_due and lease.connection is connection and not lease.is_recorded:
                                 with suppress(greenstalk.NotFoundError):
-                                    _touch(connection, lease)
+                                    touch(connection, lease)
 
     def _end_due_leases(self, connection: Connection) -> None:
         """A runner that is late may only have been waiting for the GIL, so its jobs are left."""
@@ -331,19 +263,7 @@ class Leases:
         for lease in self._leases.values():
             if lease.by_hand and lease.ends_at <= now and lease.is_reserved(connection):
                 with suppress(greenstalk.NotFoundError):
-                    _release(connection, lease)
-
-
-def _reserve_some(connection: Connection, queue: str, limit: int) -> tuple[list[Job], bool]:
-    """Also return whether it stopped at the limit or at too many bytes, so that more may wait."""
-    raws, size = [], 0
-    for raw in islice(connection.reserve_each(queue), limit):
-        raws.append(raw)
-        if (size := size + len(raw.body)) > CLAIM_BYTES:
-            break
-    pairs = zip(raws, connection.stats_of_all([raw.id for raw in raws]), strict=True)
-    jobs = [Job.of(raw, stats) for raw, stats in pairs if stats]
-    return jobs, len(raws) == limit or size > CLAIM_BYTES
+                    release(connection, lease)
 
 
 def _suspicion(job: Job) -> int:
@@ -353,48 +273,6 @@ def _suspicion(job: Job) -> int:
 def _claimed(job: Job) -> ClaimedItem:
     created, size = job.created(micros(time.time())), len(job.payload)
     return ClaimedItem(job.item_id, job.payload, job.attempts, _suspicion(job), created, None, size)
-
-
-def _touch(connection: Connection, lease: _Lease) -> None:
-    now, lease.connection = monotonic(), None
-    connection.touch(lease.job.raw)
-    lease.touched_at, lease.connection = now, connection
-
-
-def _give_back(connection: Connection, job: Job) -> None:
-    with suppress(greenstalk.NotFoundError):
-        connection.release(job.raw, job.stats["pri"])
-
-
-def _release(connection: Connection, lease: _Lease) -> None:
-    """Give the job back in its place, and count a claim by hand that is not yet counted."""
-    job, lease.connection = lease.job, None
-    counts = lease.by_hand and lease.attempts > job.attempts + job.lapses
-    connection.release(job.raw, job.stats["pri"], delay=int(counts))
-    if counts:
-        with suppress(greenstalk.NotFoundError):
-            connection.kick_job(job.raw)
-
-
-def _regain(connection: Connection, lease: _Lease) -> bool:
-    """Reserve the job again if no one else has had it. It may raise `NotFoundError` instead."""
-    old, began = lease.job, monotonic()
-    if lease.connection is connection:
-        with suppress(greenstalk.NotFoundError):
-            _touch(connection, lease)
-            return True
-    # After a restart, the id may be another job's. Only a header makes a body unique.
-    if not old.header.created and old.stats["age"] + began - lease.touched_at > (
-        connection.stats_job(old.raw)["age"] + 2
-    ):
-        return False
-    found = Job.of(connection.peek(old.raw.id), connection.stats_job(old.raw))
-    is_same = (found.raw.body, found.stats["tube"]) == (old.raw.body, old.stats["tube"])
-    if not is_same or found.stats["state"] == "buried" or found.claims > old.claims:
-        return False
-    lease.job = Job.of(connection.reserve_job(old.raw.id), connection.stats_job(old.raw))
-    lease.touched_at, lease.connection = began, connection
-    return True
 
 
 _instances: weakref.WeakSet[Leases] = weakref.WeakSet()
