@@ -1,4 +1,4 @@
-"""Runs the revisions on the connection that the library lends, or on a URL."""
+"""Runs the revisions on the connection that the library provides, or on a URL."""
 
 from contextlib import closing
 

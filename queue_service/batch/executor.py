@@ -146,6 +146,8 @@ class _ClaimedBatch:
             stored_at = now
 
         with self._claim.begin(self._item_id, self._backend.begin) as transaction:
+            if record.stored.update_name:
+                transaction.allow_schema_changes()
             if isinstance(function, Operation):
                 context = Context(self._database, record, self._catalog, transaction, replay)
                 step = context.run_step(function)

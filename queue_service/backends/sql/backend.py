@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ from queue_service.backends.records import (
 )
 from queue_service.backends.sql import claim, enqueue, failures, finish, history, listings, queues
 from queue_service.backends.sql.database import CALL_TIMEOUT, RUNNER_TIMEOUT, Database
-from queue_service.backends.sql.dialects.sqlite import SQLite
+from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.errors import LeaseLost, SetupError, UsageError
@@ -134,7 +134,7 @@ class SQLBackend(Backend):
         self.database.dialect.expect_app()
 
     def begin(self, timeout: float, label: int) -> SQLWorkerTransaction:
-        return SQLWorkerTransaction(self.database, timeout, label)
+        return self.database.worker_transaction(timeout, label)
 
     def commit(self, transaction: SQLWorkerTransaction, change: Change) -> bool:
         def end_item(tx: Transaction) -> None:
@@ -161,20 +161,17 @@ class SQLBackend(Backend):
 
     def listen(self, notify: Callable[[list[str]], None], stopped: threading.Event) -> None:
         while not stopped.is_set():
-            with suppress(Exception):  # The runner reports outages, and finds items by polling.
-                link = self.database.connect(RUNNER_TIMEOUT)
-                try:
-                    can_notify = False
-                    for names in self.database.dialect.listen(link):
-                        can_notify = True
-                        if stopped.is_set():
-                            break
-                        if names is not None:
-                            notify(names)
-                    if not can_notify:
-                        return
-                finally:
-                    link.home.discard(link)
+            # The runner reports outages, and finds items by polling.
+            with suppress(Exception), closing(self.database.listen()) as notifications:
+                can_notify = False
+                for names in notifications:
+                    can_notify = True
+                    if stopped.is_set():
+                        break
+                    if names is not None:
+                        notify(names)
+                if not can_notify:
+                    return
             stopped.wait(_RECONNECT_AFTER)
 
     def counts(self, queue: str | None = None, since: int | None = None) -> dict[str, QueueCounts]:

@@ -1,15 +1,16 @@
 """The few SQL expressions that each database spells its own way."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, TypeVar
 
 from sqlalchemy import (
     BigInteger,
     BindParameter,
     Boolean,
+    ClauseElement,
     ColumnElement,
     Delete,
-    Insert,
     LargeBinary,
     String,
     Table,
@@ -67,7 +68,7 @@ def _among(element: _Among, compiler: Any, **options: Any) -> str:
     left, right = element.clauses
     column = compiler.process(left, **options)
     if compiler.dialect.name in _MYSQL:
-        return f"{column} IN (<<{right.key}>>)"  # the dialect writes the values in
+        return f"{column} IN (<<{right.key}>>)"  # The dialect writes the values in.
     values = compiler.process(right, **options)
     if compiler.dialect.name == "sqlite":
         return f"{column} IN (SELECT value FROM json_each({values}))"
@@ -106,37 +107,35 @@ def _as_bytes(element: as_bytes, compiler: Any, **options: Any) -> str:
     return f"CAST({column} AS BLOB)" if compiler.dialect.name == "sqlite" else column
 
 
-class Upsert(Insert):
-    """Insert a row or, if its primary key is taken, `replace` and `add` to those columns."""
+class upsert(ClauseElement):
+    """Insert a row or, if its primary key is taken, `replace` and `add` to those columns.
 
-    inherit_cache = False
+    Columns that `values` lacks are parameters. It compiles as the database's own `insert`.
+    """
 
     def __init__(
-        self, table: Table, *, replace: Sequence[str] = (), add: Sequence[str] = ()
-    ) -> None:
-        super().__init__(table)
-        self.key = [column.name for column in table.primary_key]
-        self.replace, self.add = replace, add
+        self, table: Table, *, replace: Sequence[str] = (), add: Sequence[str] = (), **values: Any
+    ):
+        self.table, self.replace, self.add, self.values = table, replace, add, values
 
-
-def upsert(table: Table, *, replace: Sequence[str] = (), add: Sequence[str] = ()) -> Insert:
-    """An `Upsert` whose parameters are named after the key and the changed columns."""
-    statement = Upsert(table, replace=replace, add=add)
-    return statement.values(values_of(table, *statement.key, *replace, *add)).inline()
-
-
-@compiles(Upsert)
-def _upsert(element: Upsert, compiler: Any, **options: Any) -> str:
-    mysql = compiler.dialect.name in _MYSQL
-    table, new = element.table.name, "VALUES({})" if mysql else "excluded.{}"
-    changes = [f"{name} = {new.format(name)}" for name in element.replace]
-    changes += [f"{name} = {table}.{name} + {new.format(name)}" for name in element.add]
-    # With nothing to change, the row is still locked.
-    changed = ", ".join(changes) or f"{element.key[0]} = {table}.{element.key[0]}"
-    clause = (
-        "DUPLICATE KEY UPDATE" if mysql else f"CONFLICT ({', '.join(element.key)}) DO UPDATE SET"
-    )
-    return f"{compiler.visit_insert(element, **options)} ON {clause} {changed}"
+    def compile(self, bind: Any = None, dialect: Any = None, **options: Any) -> Any:
+        table, key, mysql = (
+            self.table,
+            self.table.primary_key.columns.keys(),
+            dialect.name in _MYSQL,
+        )
+        module = import_module(f"sqlalchemy.dialects.{'mysql' if mysql else dialect.name}")
+        values = values_of(table, *key, *self.replace, *self.add) | self.values
+        insert = module.insert(table).values(values).inline()
+        new = insert.inserted if mysql else insert.excluded
+        changes = {name: new[name] for name in self.replace}
+        changes |= {name: table.c[name] + new[name] for name in self.add}
+        changes = changes or {key[0]: table.c[key[0]]}  # This changes nothing, but locks the row.
+        if mysql:
+            return insert.on_duplicate_key_update(changes).compile(dialect=dialect)
+        return insert.on_conflict_do_update(index_elements=key, set_=changes).compile(
+            dialect=dialect
+        )
 
 
 # MySQL locks every row that it reads, so a scan would wait for other people's rows.

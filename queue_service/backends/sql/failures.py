@@ -98,7 +98,7 @@ def _restore(tx: Transaction, queue: str, rows: list[Row]) -> None:
 def _taken_ids(tx: Transaction, ids: list[int]) -> set[int]:
     """Those that another item has, or will get, because ids have started anew."""
     taken = set(tx.column(_QUEUED_IDS, ids=ids)) if ids else set()
-    if tx.driver.name == "postgresql":  # the others move their counter past an id that is given
+    if not tx.dialect.has_last_id:  # Only a sequence does not move past an id that is given.
         last = tx.send(_LAST_SERIAL).rows[0][0] or 0
         taken.update(item_id for item_id in ids if item_id > last)
     return taken

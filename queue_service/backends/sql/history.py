@@ -17,7 +17,7 @@ from queue_service.backends.records import (
     Totals,
 )
 from queue_service.backends.sql import hooks, keys
-from queue_service.backends.sql.expressions import NOW, Upsert, number, upsert, values_of
+from queue_service.backends.sql.expressions import NOW, number, upsert
 from queue_service.backends.sql.tables import counts, runs
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.times import MINUTE, micros
@@ -34,11 +34,7 @@ _c = counts.c
 _SUMS = [func.sum(_c[name]) for name in Totals._fields]
 _SINCE = _c.minute >= number("since")
 
-_COUNT = (
-    Upsert(counts, add=Totals._fields)
-    .values(minute=NOW - NOW % MINUTE, **values_of(counts, "queue", "shard", *Totals._fields))
-    .inline()
-)
+_COUNT = upsert(counts, add=Totals._fields, minute=NOW - NOW % MINUTE)
 _BY_QUEUE = select(_c.queue, *_SUMS).where(_SINCE).group_by(_c.queue)
 _BY_MINUTE = select(_c.minute, *_SUMS).where(_SINCE).group_by(_c.minute)
 _BY_MINUTE_OF_QUEUE = _BY_MINUTE.where(_c.queue == bindparam("name"))

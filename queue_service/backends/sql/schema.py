@@ -15,7 +15,7 @@ REVISION = "0003"
 VERSION_TABLE = "qs_alembic_version"
 
 _OLDEST_CODE = select(tables.schema.c.oldest_code)
-_ALEMBIC_CONTEXT = threading.Lock()  # Alembic keeps its context in a global
+_ALEMBIC_CONTEXT = threading.Lock()  # Alembic keeps its context in a global.
 
 
 def include_name(name: str | None, type_: str, parent_names: Any) -> bool:
@@ -23,7 +23,7 @@ def include_name(name: str | None, type_: str, parent_names: Any) -> bool:
     return type_ != "table" or not (name or "").startswith("qs_")
 
 
-def is_current(tx: Transaction) -> bool:
+def is_current(tx: Transaction, database: str) -> bool:
     """Whether this code can use the schema as it is. A newer one usually still serves."""
     if not tx.send(tx.dialect.has_schema).rows[0][0]:
         return False
@@ -31,7 +31,7 @@ def is_current(tx: Transaction) -> bool:
     stored: str = versions[0][0] if versions else ""
     if stored > REVISION and (needed := max(tx.column(_OLDEST_CODE))) > REVISION:
         raise SetupError(
-            f"The schema in {tx.database} needs a release that knows revision {needed}, and this"
+            f"The schema in {database} needs a release that knows revision {needed}, and this"
             f" one stops at {REVISION}. Upgrade queue-service on this host."
         )
     return stored >= REVISION
@@ -41,6 +41,13 @@ def upgrade(connection: Connection, revision: str = "head") -> None:
     from alembic import command, context, op
     from alembic.config import Config
 
+    # Our queries ignore a `schema_translate_map`, so it must not move our new tables.
+    if (connection.get_execution_options().get("schema_translate_map") or {}).get(None):
+        raise SetupError(
+            "The engine's schema_translate_map moves tables that have no schema, but the queue's"
+            " stay in the connection's default schema. To keep them there, run: queue-service"
+            " --database URL migrate. To keep them elsewhere, name that schema in the URL."
+        )
     package = Path(__file__).parents[2]
     in_wheel = package / "migrations"
     scripts = in_wheel if in_wheel.is_dir() else package.parent / "alembic"

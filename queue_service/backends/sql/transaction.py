@@ -1,26 +1,23 @@
-"""Runs Core statements as text that is compiled once.
+"""Runs Core statements as text that SQLAlchemy compiles once.
 
-`Connection.execute` would cost a third of a durable insert, and puts bound values in its errors.
-Values go to the driver and come back as they are: integers, strings and bytes.
+`Connection.execute` puts bound values in its errors, and `python -m benchmarks plumbing` shows what
+it costs. Values go to the driver and come back as they are: integers, strings and bytes.
 """
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import ClauseElement, Connection, Table, select
+from sqlalchemy import ClauseElement, Connection, Engine, Table, TwoPhaseTransaction, select
 from sqlalchemy.engine import Dialect as Driver
 
+from queue_service.backends.sql.dialects.base import Dialect, NewRows
+from queue_service.backends.sql.dialects.connection import OwnConnection
+from queue_service.backends.sql.dialects.connection import Row as Row
 from queue_service.backends.sql.expressions import NOW
 
-if TYPE_CHECKING:
-    from queue_service.backends.sql.database import Database
-    from queue_service.backends.sql.links import Link
-
-Row = tuple[Any, ...]
+T = TypeVar("T")
 
 _NOW = select(NOW)
 
@@ -40,32 +37,35 @@ def _compile(statement: ClauseElement, driver: Driver) -> tuple[str, dict[str, A
     return compiled.string, constants, compiled.positiontup or list(compiled.bind_names.values())
 
 
-class Transaction(ABC):
+class Transaction:
     """Statements in one transaction, whoever owns it. A list is a parameter for `among`."""
 
-    def __init__(self, database: Database, driver: Driver) -> None:
-        self.database = database
-        self.driver, self.dialect = driver, database.dialect
+    dialect: Dialect
+    _clock_offset: int
+    _engine: Engine
+    _raw: Any
 
-    def announce(self, queue: str | None = None) -> None:
-        self.dialect.announce(self, queue)
-
-    def read_uncommitted(self, query: Callable[[Transaction], list[Any]]) -> list[Any]:
-        joined = isinstance(self, JoinedTransaction)
-        return self.database.read_uncommitted(query) if joined else query(self)
-
-    @abstractmethod
     def send(self, sql: str, parameters: Any = None) -> Result:
         """Run SQL that is written for this driver."""
+        raise NotImplementedError
+
+    def announce(self, queue: str | None = None) -> None:
+        """Tell idle daemons, at commit, that there are new items."""
+        raise NotImplementedError
+
+    def read_uncommitted(self, query: Callable[["Transaction"], T]) -> T:
+        """Run one query that sees the latest rows, however old a caller's snapshot is."""
+        return query(self)
 
     def run(self, statement: ClauseElement, /, **values: Any) -> Result:
         return self.send(*self.render(statement, values))
 
     def render(self, statement: ClauseElement, values: Mapping[str, Any]) -> tuple[str, Any]:
-        sql, constants, names = _compile(statement, self.driver)
-        given = {**constants, "clock_offset": self.database.clock_offset, **values}
-        sql, bound = self.database.dialect.bind(sql, [given[name] for name in names], given)
-        return sql, tuple(bound) if self.driver.positional else dict(zip(names, bound, strict=True))
+        driver = self._engine.dialect
+        sql, constants, names = _compile(statement, driver)
+        given = {**constants, "clock_offset": self._clock_offset, **values}
+        sql, bound = self.dialect.bind(sql, [given[name] for name in names], given)
+        return sql, tuple(bound) if driver.positional else dict(zip(names, bound, strict=True))
 
     def rows(self, statement: ClauseElement, /, **values: Any) -> list[Row]:
         return self.run(statement, **values).rows
@@ -74,7 +74,7 @@ class Transaction(ABC):
         return [row[0] for row in self.rows(statement, **values)]
 
     def mapping(self, statement: ClauseElement, /, **values: Any) -> dict[Any, Any]:
-        """The second column of each row, under the first."""
+        """Return the second column of each row, under the first."""
         return {row[0]: row[1] for row in self.rows(statement, **values)}
 
     def first(self, statement: ClauseElement, /, **values: Any) -> Row | None:
@@ -101,32 +101,69 @@ class Transaction(ABC):
         With `merge`, for `keys` only, a row that is there already is locked instead.
         When one row was given and inserted, `last_id` is its id.
         """
-        return self.database.dialect.load(self, table, shared, columns, merge)
+        added, last_id, new = 0, None, NewRows(table, shared, columns, merge)
+        for sql, parameters in self.dialect.inserts(new, self._engine, self._raw):
+            rows, changed, last_id = self.send(sql, parameters)
+            added, last_id = added + (len(rows) or changed), rows[0][0] if rows else last_id
+        return Result([], added, last_id)
 
 
 class OwnTransaction(Transaction):
-    """On one of our own connections."""
+    """It runs on one of our own connections."""
 
-    def __init__(self, database: Database, link: Link, *, autocommit: bool = False) -> None:
-        super().__init__(database, link.driver)
-        self.link, self.autocommit = link, autocommit
+    def __init__(
+        self, dialect: Dialect, clock_offset: int, own: OwnConnection, autocommit: bool = False
+    ) -> None:
+        self.dialect, self._clock_offset = dialect, clock_offset
+        self._engine, self._raw = own.engine, own.raw
+        self.own, self._autocommit = own, autocommit
 
     def send(self, sql: str, parameters: Any = None) -> Result:
-        cursor = self.link.execute(sql, parameters)
-        rows = self.database.dialect.fetch(cursor)
-        return Result(rows, cursor.rowcount, getattr(cursor, "lastrowid", None))
+        rows, cursor = self.own.execute(sql, parameters), self.own.cursor
+        return Result(rows, cursor.rowcount, cursor.lastrowid if self.dialect.has_last_id else None)
+
+    def announce(self, queue: str | None = None) -> None:
+        if sql := self.dialect.notification(queue):
+            # Under autocommit the item is stored by now, and an error would have it stored again.
+            with suppress(Exception) if self._autocommit else nullcontext():
+                self.send(sql)
 
 
 class JoinedTransaction(Transaction):
-    """On a caller's connection, with its driver, its events and its kind of errors."""
+    """It runs on a caller's connection, with its driver, its events and its kind of errors."""
 
-    def __init__(self, database: Database, connection: Connection) -> None:
-        super().__init__(database, connection.dialect)
-        self.connection = connection
+    def __init__(
+        self,
+        dialect: Dialect,
+        clock_offset: int,
+        connection: Connection,
+        read: Callable[..., Any],
+        schema: str | None,
+    ) -> None:
+        """Our tables are named with their `schema`, because the caller may have switched away."""
+        self._schema = schema and connection.dialect.identifier_preparer.quote_identifier(schema)
+        self.dialect, self._clock_offset = dialect, clock_offset
+        self._engine, self._raw = connection.engine, connection.connection.driver_connection
+        self._connection, self._read_elsewhere = connection, read
 
     def send(self, sql: str, parameters: Any = None) -> Result:
-        result = self.connection.exec_driver_sql(sql, parameters)
+        for word in ("INTO", "FROM", "UPDATE", "DELETE") if self._schema else ():
+            sql = sql.replace(f"{word} qs_", f"{word} {self._schema}.qs_")
+        result = self._connection.exec_driver_sql(sql, parameters)
         if result.returns_rows:
             return Result([tuple(row) for row in result], result.rowcount, None)
-        last_id = result.lastrowid if self.database.dialect.has_last_id else None
-        return Result([], result.rowcount, last_id)
+        return Result([], result.rowcount, result.lastrowid if self.dialect.has_last_id else None)
+
+    def announce(self, queue: str | None = None) -> None:
+        # A transaction that has sent NOTIFY cannot be prepared.
+        is_two_phase = isinstance(self._connection.get_transaction(), TwoPhaseTransaction)
+        if not is_two_phase and (sql := self.dialect.notification(queue)):
+            self.send(sql)
+
+    def read_uncommitted(self, query: Callable[[Transaction], T]) -> T:
+        def dirty(tx: Transaction) -> T:
+            tx.send("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
+            return query(tx)
+
+        result: T = self._read_elsewhere(dirty)
+        return result

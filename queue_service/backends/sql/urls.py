@@ -10,7 +10,7 @@ from queue_service.backends.memory import MemoryFolder
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.mysql import MySQL
 from queue_service.backends.sql.dialects.postgresql import PostgreSQL
-from queue_service.backends.sql.dialects.sqlite import SQLite
+from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
 from queue_service.backends.sql.engines import customisations
 from queue_service.errors import SetupError
 

@@ -214,13 +214,82 @@ def test_ddl_and_sql_that_only_mentions_commit_succeed(service, backend, ledger)
 
     @service.worker("q", max_attempts=1)
     def work(_, connection):
+        connection.exec_driver_sql(routine[backend])
         write(connection, 1)
         connection.commit()
         connection.exec_driver_sql("SELECT 'it''s; COMMIT', CASE WHEN 1 = 1 THEN 1 END -- ; COMMIT")
-        connection.exec_driver_sql(routine[backend])
         connection.exec_driver_sql("CALL p()")
         connection.commit()
         write(connection, 2)
 
     work.queue.create_item(None)
     assert (service.run_queues().processed, ledger()) == (1, [1, 2])
+
+
+HIDDEN_COMMITS = {
+    "mysql": [
+        *("CREATE TABLE IF NOT EXISTS ledger (n INT)", "TRUNCATE ledger", "ANALYZE TABLE ledger"),
+        *("LOCK TABLES ledger WRITE", "/*!40101 COMMIT */"),
+    ],
+    "postgresql": ["/* a /* b */ c */ COMMIT", "CREATE TABLE z (begin date); COMMIT"],
+}
+
+
+@pytest.mark.parametrize("enqueues", [False, True])
+def test_a_statement_that_would_commit_earlier_writes_is_refused(
+    service, backend, ledger, enqueues
+):
+    @service.worker("q", max_attempts=1)
+    def work(sql, connection):
+        service.queue("other").create_item(1) if enqueues else write(connection, 1)
+        with suppress(Exception):
+            connection.exec_driver_sql(sql)
+
+    count = work.queue.create_items(HIDDEN_COMMITS[backend])
+    assert (service.run_queues().failed, ledger()) == (count, [])
+    assert service.queue("other").number_of_items() == 0
+
+
+@pytest.mark.only("mysql")
+def test_work_that_a_procedure_has_committed_is_not_repeated(service, engine, ledger):
+    with engine.begin() as connection:
+        connection.exec_driver_sql("CREATE PROCEDURE save() COMMIT")
+
+    @service.worker("q", backoff=0)
+    def work(_, connection):
+        write(connection, 1)
+        connection.exec_driver_sql("CALL save()")
+        raise OSError("for now")
+
+    work.queue.create_item(None)
+    assert (service.run_queues().failed, ledger()) == (1, [1])
+    assert "for now" in work.queue.failed_items()[0].error
+
+
+def test_an_update_may_change_the_schema_after_it_has_written(service, ledger):
+    @service.update("shop", 1)
+    def update(context):
+        write(context.connection, 1)
+        context.connection.exec_driver_sql("ALTER TABLE ledger ADD other INT")
+
+    assert service.updates.apply(*service.updates.pending()).success
+    assert ledger() == [1]
+
+
+def test_an_enqueue_reaches_our_tables_after_the_caller_has_switched_schema(
+    engine, new_url, backend
+):
+    with QueueService(engine) as service, QueueService(new_url()) as other:
+        queue, switch = service.queue("q"), f"USE {other.database.engine.url.database}"
+        for each in (service, other):
+            each.migrate()
+        with engine.connect() as connection:
+            if backend == "postgresql":
+                connection.exec_driver_sql("CREATE SCHEMA b")
+                connection.exec_driver_sql("CREATE TABLE b.qs_items (LIKE qs_items INCLUDING ALL)")
+                switch = "SET LOCAL search_path = b"
+            connection.exec_driver_sql(switch)
+            queue.create_item(1, connection=connection)
+            queue.create_items([2, 3], key=str, connection=connection)
+            connection.commit()
+        assert [item.data for item in queue.claim_items(9)] == [1, 2, 3]

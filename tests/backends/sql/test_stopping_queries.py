@@ -9,7 +9,6 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from queue_service import QueueService
-from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from tests.support.pgbouncer import pgbouncer
 from tests.support.waiting import wait_until
 
@@ -49,7 +48,7 @@ def stop_one_of_two(url, backend, how, busy, is_running, is_unlocked):
     locked, go_on, started = threading.Event(), threading.Event(), []
 
     def hold_lock():
-        with SQLWorkerTransaction(service.database, 600, label=7) as transaction:
+        with service.database.worker_transaction(600, label=7) as transaction:
             started.append(transaction)
             transaction.connection.execute(text("UPDATE ledger SET n = 1"))
             locked.set()
@@ -63,7 +62,7 @@ def stop_one_of_two(url, backend, how, busy, is_running, is_unlocked):
         holder = threads.submit(hold_lock)
         assert locked.wait(30)
         wait_until(lambda: is_running() == busy)
-        with SQLWorkerTransaction(service.database, 600, label=0x17) as neighbour:
+        with service.database.worker_transaction(600, label=0x17) as neighbour:
             neighbour.connection.execute(text("SELECT 1"))
             other.database.terminate(8)
             assert not is_unlocked()
@@ -94,7 +93,7 @@ def test_also_through_pgbouncer(url, backend, ledger, is_running, is_unlocked, h
 
 def test_a_transaction_that_was_aborted_before_its_first_use_never_begins(service, ledger):
     service.migrate()
-    with SQLWorkerTransaction(service.database, 600) as transaction:
+    with service.database.worker_transaction(600) as transaction:
         transaction.abort()
         with pytest.raises(Exception, match="timed out or lost its lease"):
             transaction.connection.execute(text("INSERT INTO ledger VALUES (1)"))

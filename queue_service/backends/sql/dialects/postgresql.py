@@ -1,59 +1,65 @@
 """PostgreSQL, directly or through PgBouncer in transaction mode."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping
 from time import monotonic
 from typing import Any
 
 import msgspec
-from sqlalchemy import URL, Connection, Table, TwoPhaseTransaction
+from sqlalchemy import Connection, Engine
 
 from queue_service.backends.sql.dialects import statements
-from queue_service.backends.sql.dialects.base import (
+from queue_service.backends.sql.dialects.base import Dialect, NewRows
+from queue_service.backends.sql.dialects.connection import (
     ABANDONED_AFTER,
     CONNECT_TIMEOUT,
     LOCK_TIMEOUT,
     NO_TRANSACTION_CONTROL,
-    Dialect,
-)
-from queue_service.backends.sql.dialects.postgresql_baseline import LONGEST_TIMEOUT, read_baseline
-from queue_service.backends.sql.errors import ErrorKind
-from queue_service.backends.sql.links import Link
-from queue_service.backends.sql.transaction import (
-    JoinedTransaction,
-    OwnTransaction,
-    Result,
+    Mode,
+    OwnConnection,
     Row,
-    Transaction,
 )
+from queue_service.backends.sql.engines import customisations
+from queue_service.backends.sql.errors import ErrorKind
 from queue_service.errors import UsageError
 
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}"
 # A queue swings between empty and huge faster than its statistics do. Left to them, the planner
 # would sometimes sort a million rows to claim ten. Held to the indexes, one plan always serves.
-_BEGIN_OWN = "; SET LOCAL ".join(
-    [
-        _BEGIN.format(ABANDONED_AFTER * 1000),
-        "plan_cache_mode = force_generic_plan",
-        f"lock_timeout = {LOCK_TIMEOUT * 1000}",
-        *(
-            f"{name} = off"
-            for name in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
-        ),
-    ]
+_BEGIN_OWN = (
+    f"{_BEGIN.format(ABANDONED_AFTER * 1000)}; SET LOCAL plan_cache_mode = force_generic_plan;"
+    " SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;"
+    " SET LOCAL enable_sort = off; SET LOCAL jit = off; SET LOCAL lock_timeout = "
 )
+#: These are in milliseconds.
+_LOCK_TIMEOUTS = {Mode.TRANSACTION: LOCK_TIMEOUT * 1000, Mode.SHORT_LOCK_TIMEOUT: 100}
+_LONGEST_TIMEOUT = 2**31 - 1
+_KINDS = {
+    **dict.fromkeys(("40001", "40P01", "55P03"), ErrorKind.CONTENDED),
+    "53100": ErrorKind.FULL,
+    "25006": ErrorKind.READ_ONLY,
+}
 _BAD_VALUE = re.compile("parameter|not mapped|not supported|cursor", re.IGNORECASE)
+_TYPES = {int: "bigint", str: "text", bytes: "bytea"}
 _SCHEMA_LOCK = 0x71735F736368656D
 #: NOTIFY takes a cluster-wide lock at commit, so a process sends one at most this often.
 #: A daemon looks again several times after each, which finds the items in between.
-_ANNOUNCE_INTERVAL = 0.02
+_NOTIFY_INTERVAL = 0.02
 _ENDS_TRANSACTION = re.compile(
     r"(commit|end|abort|rollback(?!(\s+work|\s+transaction)?\s+to\b)|prepare\s+transaction)\b"
 )
-_MOVE = (
-    "SELECT current_setting('role'), current_setting('search_path'),"
-    " set_config('role', %s, true), set_config('search_path', %s, true)"
+_SCHEMA = "SELECT current_setting('role'), current_setting('search_path')"
+_SETTINGS = (
+    f"{_SCHEMA}, current_setting('application_name'),"
+    " (SELECT setting::bigint FROM pg_settings WHERE name = 'statement_timeout'),"
+    " current_setting('server_version_num')::int >= 140000 AND version() ~ 'linux',"
+    " array_to_string(ARRAY(SELECT format('; SELECT set_config(%L, %L, false)', name, setting)"
+    " FROM pg_settings WHERE source = 'session' AND name !~ '^transaction_'), ''),"
+    " format('; SET role = %L', current_setting('role'))"
+)
+_RESET = (
+    "; RESET SESSION AUTHORIZATION; RESET ALL; UNLISTEN *; DISCARD TEMP;"
+    " SELECT pg_advisory_unlock_all()"
 )
 
 
@@ -63,17 +69,16 @@ class PostgreSQL(Dialect):
     has_last_id = False
     poll_interval = 0.25
     identity = (
-        "SELECT current_database()::text, date_part('epoch', pg_postmaster_start_time()),"
+        "SELECT (SELECT nspname::text FROM pg_namespace n, pg_class c WHERE n.oid = relnamespace"
+        " AND c.oid = to_regclass('qs_items')), current_database()::text,"
+        " date_part('epoch', pg_postmaster_start_time()),"
         " to_regclass('qs_items')::oid::bigint"
     )
     has_schema = (
         "SELECT count(*) FROM pg_tables"
         " WHERE tablename = 'qs_alembic_version' AND schemaname = ANY(current_schemas(false))"
     )
-
-    def __init__(self, url: URL, *, own_engine: bool) -> None:
-        super().__init__(url, own_engine=own_engine)
-        self._announced = 0.0
+    _notified_at = 0.0
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         if not driver.startswith("psycopg"):
@@ -87,175 +92,175 @@ class PostgreSQL(Dialect):
             "client_encoding": "utf8",
         }
 
-    def cursor(self, raw: Any) -> Any:
-        return _BinaryCursor(raw) if _is_psycopg(raw) else raw.cursor()
+    def connect(self, engine: Engine) -> OwnConnection:
+        return (_Psycopg if engine.driver == "psycopg" else _Connection)(engine)
 
-    def fetch(self, cursor: Any) -> list[Row]:
-        if not isinstance(cursor, _BinaryCursor):
-            return super().fetch(cursor)
-        return [] if cursor.rownumber is None else cursor.fetchall()
-
-    def fileno(self, raw: Any) -> int | None:
-        fileno: int = getattr(raw, "_usock", raw).fileno()  # pg8000 has no public way
-        return fileno
-
-    def prepare(self, link: Link) -> None:
-        # A pooler makes up the process id that it gives its clients.
-        backend = link.execute("SELECT pg_backend_pid()").fetchall()[0][0]
-        if hasattr(link.raw, "info") and backend == link.raw.info.backend_pid:
-            link.settings = "direct"
-        if _is_psycopg(link.raw):
-            if link.settings == "direct":
-                # Outside our own transactions, a plan kept from a small queue would scan a large.
-                link.execute("SET plan_cache_mode = force_custom_plan")
-            else:
-                link.raw.prepare_threshold = None
+    def is_bad_option(self, error: Exception) -> bool:
+        is_refused = type(error).__name__ == "ProgrammingError" and not _state(error)
+        return is_refused or super().is_bad_option(error)
 
     def classify(self, error: Exception) -> ErrorKind:
-        state = _state(error)
-        if state in ("40001", "40P01", "55P03"):
-            return ErrorKind.CONTENDED
-        if state == "53100":
-            return ErrorKind.FULL
-        if state == "25006":
-            return ErrorKind.READ_ONLY
-        if state is None:  # the driver's own, and it has the same classes for some bad values
+        if state := _state(error):
+            lost = state.startswith(("08", "53", "57P", "25P03"))
+        else:  # It is the driver's own error, and some bad values have these classes too.
             lost = type(error).__name__ in ("OperationalError", "InterfaceError")
             lost = lost and not _BAD_VALUE.search(str(error))
-        else:
-            lost = state.startswith(("08", "53", "57P", "25P03"))
-        return ErrorKind.LOST if lost else ErrorKind.OTHER
-
-    def begin(self, link: Link) -> None:
-        link.execute(_BEGIN_OWN)
-
-    def begin_lent(self, link: Link, longest: float) -> None:
-        baseline = link.baseline = link.baseline or read_baseline(link)
-        idle = min((longest + ABANDONED_AFTER) * 1000, LONGEST_TIMEOUT)
-        busy = min(max(longest * 1000, 1), baseline.statement_timeout)
-        link.execute(
-            f"{_BEGIN.format(round(idle))}; SET LOCAL statement_timeout = {round(busy)}"
-            f"; SET LOCAL application_name = '{baseline.application}{_tag(link.label)}'"
-            + "; SET LOCAL client_connection_check_interval = 1000"
-            * baseline.checks_client
-        )
-
-    def terminate(self, tx: Transaction, label: int) -> None:
-        tx.send(
-            "SET LOCAL ROLE NONE; SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
-            f" WHERE datname = current_database() AND application_name ~ '{_tag(label)}$'"
-        )
-
-    def lend_cursor(self, cursor: Any) -> None:
-        # psycopg2 does not know of a transaction begun in SQL, and allows only this kind outside.
-        if getattr(cursor, "name", None) and not _is_psycopg(cursor.connection):
-            cursor.withhold = True
-
-    def check_call(self, link: Link, method: str, sql: str) -> None:
-        link.is_spoiled |= method.startswith(("set_", "add_"))  # the driver's own settings
-        if not (sql or method.startswith(("execute", "callproc"))):
-            return
-        for statement in statements.split(sql, statements.POSTGRESQL):
-            if _ENDS_TRANSACTION.match(statement):
-                raise UsageError(NO_TRANSACTION_CONTROL)
-            if statements.may_outlast_transaction(statement):
-                link.may_have_moved = True
-                is_undone = link.baseline.can_reset or statement.startswith(("set local", "lock"))
-                link.is_spoiled |= not is_undone or statement.startswith(("prepare", "load"))
-
-    def awaits_rollback(self, error: Exception) -> bool:
-        return _state(error) == "25P02"
-
-    def move_home(self, link: Link) -> Callable[[], object]:
-        theirs = link.execute(_MOVE, link.baseline.home).fetchall()[0][:2]
-        return lambda: link.execute(_MOVE, tuple(theirs))
-
-    def end_lent(self, link: Link, *, commit: bool) -> bool:
-        # In one message, which a pooler sends to the connection that had the transaction.
-        reset = link.baseline.reset if link.baseline.can_reset or link.is_spoiled else ""
-        link.execute(f"{'CLOSE ALL; COMMIT' if commit else 'ROLLBACK'}{reset}")
-        return not link.is_spoiled
-
-    def may_have_written(self, link: Link) -> bool:
-        transaction, *place = link.execute(
-            "SELECT txid_current_if_assigned(), current_setting('role'),"
-            " current_setting('search_path')"
-        ).fetchall()[0]
-        link.may_have_moved = tuple(place) != link.baseline.home
-        return transaction is not None
-
-    def is_intact(self, link: Link) -> bool:
-        info = getattr(link.raw, "info", None)
-        return info is None or bool(info.transaction_status != 0)
-
-    @contextmanager
-    def schema_lock(self, connection: Connection) -> Iterator[None]:
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
-        yield
+        return _KINDS.get(state or "", ErrorKind.LOST if lost else ErrorKind.OTHER)
 
     def bind(self, sql: str, values: list[Any], given: Mapping[str, Any]) -> tuple[str, list[Any]]:
         return sql, [_array(value) if type(value) is list else value for value in values]
 
-    def load(
-        self,
-        tx: Transaction,
-        table: Table,
-        shared: Mapping[str, Any],
-        columns: Mapping[str, Sequence[Any]],
-        merge: bool,
-    ) -> Result:
-        values = [*shared.values(), *map(list, columns.values())]
-        names = [*shared, *columns]
-        kinds = [_TYPES[table.c[name].type.python_type] for name in names]
-        marks = [f"{_mark(tx, place)}::{kind}" for place, kind in enumerate(kinds, 1)]
+    def inserts(self, new: NewRows, engine: Engine, raw: Any) -> Iterator[tuple[str, Any]]:
+        table, shared, columns, merge = new
+        mark = "${}" if engine.dialect.paramstyle == "numeric_dollar" else "%s"
+        # A cursor that has `mogrify` writes the values into the SQL, so they cannot be binary.
+        if engine.driver == "psycopg" and not hasattr(raw.cursor_factory, "mogrify"):
+            mark = "%b"
+        kinds = [_TYPES[table.c[name].type.python_type] for name in (*shared, *columns)]
+        marks = [f"{mark.format(place)}::{kind}" for place, kind in enumerate(kinds, 1)]
         arrays = ", ".join(f"{mark}[]" for mark in marks[len(shared) :])
-        sql = (
-            f"INSERT INTO {table.name} ({', '.join(names)})"
-            f" SELECT {', '.join([*marks[: len(shared)], '*'])} FROM unnest({arrays})"
-        )
-        if merge:
-            # An update that never happens still locks the twin.
+        selected = ", ".join([*marks[: len(shared)], "*"])
+        sql = f"{new.insert_into} SELECT {selected} FROM unnest({arrays})"
+        if merge:  # An update that never happens still locks the row that has the same key.
             sql += (
                 " ON CONFLICT (item_key, queue, fresh) WHERE item_key IS NOT NULL"
                 " DO UPDATE SET fresh = 1 WHERE false"
             )
-        if len(values[-1]) > 1 or "id" not in table.c:
-            return tx.send(sql, tuple(values))
-        rows = tx.send(f"{sql} RETURNING id", tuple(values)).rows
-        return Result([], len(rows), rows[0][0] if rows else None)
+        values = (*shared.values(), *map(list, columns.values()))
+        yield f"{sql} RETURNING id" if len(values[-1]) == 1 and "id" in table.c else sql, values
 
-    def announce(self, tx: Transaction, queue: str | None = None) -> None:
-        if monotonic() - self._announced <= _ANNOUNCE_INTERVAL:
+    def notification(self, queue: str | None) -> str | None:
+        if monotonic() - self._notified_at <= _NOTIFY_INTERVAL:
+            return None
+        self._notified_at = monotonic()
+        return f"NOTIFY qs_items, '{(queue or '').encode().hex()}'"
+
+    def lock_schema(self, connection: Connection) -> None:
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
+
+
+class _Connection(OwnConnection):
+    #: The role and the search path, as they were before the first worker.
+    _own_schema: Row = ()
+
+    def _find_socket(self) -> int:
+        fileno: int = getattr(self.raw, "_usock", self.raw).fileno()  # pg8000 has no public way.
+        return fileno
+
+    def prepare(self) -> None:
+        # A pooler makes up the process id that it gives its clients.
+        [(backend,)] = self.execute("SELECT pg_backend_pid()")
+        self._is_direct = hasattr(self.raw, "info") and backend == self.raw.info.backend_pid
+
+    def begin(self, mode: Mode) -> bool:
+        if lock_timeout := _LOCK_TIMEOUTS.get(mode):
+            self.execute(f"{_BEGIN_OWN}{lock_timeout}")
+        return bool(lock_timeout)
+
+    def in_transaction(self) -> bool:
+        return not hasattr(self.raw, "info") or bool(self.raw.info.transaction_status != 0)
+
+    def begin_worker(self, timeout: float, label: int) -> None:
+        if not self._own_schema:
+            self._read_settings()
+        self.may_have_switched = False
+        idle = min((timeout + ABANDONED_AFTER) * 1000, _LONGEST_TIMEOUT)
+        busy = min(max(timeout * 1000, 1), self._statement_timeout or _LONGEST_TIMEOUT)
+        self.execute(
+            f"{_BEGIN.format(round(idle))}; SET LOCAL statement_timeout = {round(busy)}"
+            f"; SET LOCAL application_name = '{self._application} qs:{label:x}'"
+            + ("; SET LOCAL client_connection_check_interval = 1000" if self._checks_client else "")
+        )
+
+    def _read_settings(self) -> None:
+        """Note how the connection was set up, so that each worker can get it that way."""
+        [row] = self.execute(_SETTINGS)
+        role, path, name, self._statement_timeout, self._checks_client, settings, set_role = row
+        self._own_schema = role, path
+        self._application = re.sub(r"[^\w .:/-]", "?", name, flags=re.ASCII)[:40]
+        self._reset = _RESET + settings + (set_role if role != "none" else "")
+        # A reset would lose the custom settings that an app's listener or creator made, which we
+        # cannot list. Through a pooler, it may reach another connection each time.
+        has_hooks = set(customisations(self.engine)) - {"connect_args"}
+        self._can_reset = self._is_direct and not has_hooks
+
+    def check_call(self, method: str, sql: str) -> None:
+        self._is_tainted |= method.startswith(("set_", "add_"))  # These configure the driver.
+        if not (sql or method.startswith(("execute", "callproc"))):
             return
-        if isinstance(tx, JoinedTransaction) and isinstance(
-            tx.connection.get_transaction(), TwoPhaseTransaction
+        for statement in (
+            s for s, unusual in statements.split(sql, statements.POSTGRESQL) if unusual
         ):
-            return  # a transaction that has sent NOTIFY cannot be prepared
-        self._announced = monotonic()
-        # Under autocommit the item is stored by now, and an error would have it stored again.
-        is_stored = isinstance(tx, OwnTransaction) and tx.autocommit
-        with suppress(Exception) if is_stored else nullcontext():
-            tx.send(f"NOTIFY qs_items, '{(queue or '').encode().hex()}'")
+            if _ENDS_TRANSACTION.match(statement):
+                raise UsageError(NO_TRANSACTION_CONTROL)
+            self.may_have_switched = True
+            is_undone = self._can_reset or statement.startswith(("set local", "lock"))
+            self._is_tainted |= not is_undone or statement.startswith(("prepare", "load"))
 
-    def listen(self, link: Link) -> Iterator[list[str] | None]:
-        if link.settings != "direct" or not _is_psycopg(link.raw):
+    def adopt_cursor(self, cursor: Any) -> None:
+        # psycopg2 does not know of a transaction begun in SQL, and allows only this kind outside.
+        if self.engine.driver != "psycopg" and getattr(cursor, "name", None):
+            cursor.withhold = True
+
+    def awaits_rollback(self, error: Exception) -> bool:
+        return _state(error) == "25P02"
+
+    def switch_schema(self, to: Any = None) -> Any:
+        sql = f"{_SCHEMA}, set_config('role', %s, true), set_config('search_path', %s, true)"
+        return tuple(self.execute(sql, to or self._own_schema)[0][:2])
+
+    def may_have_written(self) -> bool:
+        [(role, path, transaction)] = self.execute(f"{_SCHEMA}, txid_current_if_assigned()")
+        self.may_have_switched = (role, path) != self._own_schema
+        return transaction is not None
+
+    def end_worker(self, *, commit: bool) -> bool:
+        # It is one message, which a pooler sends to the connection that had the transaction.
+        reset = self._reset if self._can_reset or self._is_tainted else ""
+        self.execute(f"{'CLOSE ALL; COMMIT' if commit else 'ROLLBACK'}{reset}")
+        return not self._is_tainted
+
+    def terminate(self, label: int) -> None:
+        self.execute(
+            "SET LOCAL ROLE NONE; SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            f" WHERE datname = current_database() AND application_name ~ ' qs:{label:x}$'"
+        )
+
+
+class _Psycopg(_Connection):
+    def prepare(self) -> None:
+        from psycopg import Cursor
+
+        self.cursor = Cursor(self.raw)  # The app may have chosen another kind for its own.
+        super().prepare()
+        if self._is_direct:
+            # Outside our own transactions, a plan kept from a small queue would scan a large one.
+            self.execute("SET plan_cache_mode = force_custom_plan")
+        else:
+            self.raw.prepare_threshold = None
+
+    def _execute(self, sql: str, parameters: Any) -> list[Row]:
+        if parameters is None:  # It may be several statements, which cannot be prepared.
+            self.cursor.execute(sql, prepare=False)
+        else:  # In binary, payloads do not travel as hexadecimal text.
+            self.cursor.execute(sql, parameters, binary=True)
+        return [] if self.cursor.rownumber is None else self.cursor.fetchall()
+
+    def in_transaction(self) -> bool:
+        return bool(self.raw.pgconn.transaction_status)
+
+    def listen(self) -> Iterator[list[str] | None]:
+        if not self._is_direct:
             return
-        link.execute("LISTEN qs_items")
+        self.execute("LISTEN qs_items")
         yield []
         while True:
-            heard = list(link.raw.notifies(timeout=0)) if link.has_news(timeout=0.5) else []
-            yield [bytes.fromhex(notice.payload).decode() for notice in heard] or None
-
-
-_TYPES = {int: "bigint", str: "text", bytes: "bytea"}
-
-
-def _tag(label: int) -> str:
-    return f" qs:{label:x}"
+            notices = list(self.raw.notifies(timeout=0)) if self._poller.poll(500) else []
+            yield [bytes.fromhex(notice.payload).decode() for notice in notices] or None
 
 
 def _array(values: list[Any]) -> str:
-    """As text, which every driver takes, and which is quicker to make than psycopg's arrays."""
+    """Every driver takes an array as text, which is quicker to make than psycopg's arrays."""
     if type(values[0]) is int:
         return "{" + msgspec.json.encode(values).decode()[1:-1] + "}"
     escaped = (value.replace("\\", "\\\\").replace('"', '\\"') for value in values)
@@ -263,39 +268,6 @@ def _array(values: list[Any]) -> str:
 
 
 def _state(error: BaseException) -> str | None:
-    if error.args and isinstance(error.args[0], dict):  # pg8000
+    if error.args and isinstance(error.args[0], dict):  # pg8000 gives the server's fields.
         return error.args[0].get("C")
     return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-
-
-def _is_psycopg(raw: Any) -> bool:
-    return hasattr(raw, "prepare_threshold")
-
-
-def _mark(tx: Transaction, place: int) -> str:
-    if tx.driver.paramstyle == "numeric_dollar":
-        return f"${place}"
-    if tx.driver.driver != "psycopg":
-        return "%s"
-    if isinstance(tx, JoinedTransaction):  # their cursors may write the values into the SQL
-        raw: Any = tx.connection.connection.driver_connection
-        return "%s" if hasattr(raw.cursor_factory, "mogrify") else "%b"
-    return "%b"
-
-
-class _BinaryCursor:
-    """Asks for rows in binary, so that payloads do not travel as hexadecimal text."""
-
-    def __init__(self, raw: Any) -> None:
-        from psycopg import Cursor
-
-        self._cursor = Cursor(raw)  # whatever kind the app has chosen for its own
-
-    def execute(self, sql: str, parameters: Any = None) -> None:
-        if parameters is None:  # it may be several statements, which cannot be prepared
-            self._cursor.execute(sql, prepare=False)
-        else:
-            self._cursor.execute(sql, parameters, binary=True)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cursor, name)

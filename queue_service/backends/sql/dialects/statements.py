@@ -1,21 +1,27 @@
 """Reads just enough of a worker's SQL to tell what it may do to its transaction and connection."""
 
 import re
+from functools import lru_cache
 
-_COMMENTS = r"--[^\n]*|/\*.*?\*/"
-#: Comments, quoted names and literals, in each kind of SQL.
+#: These match comments, quoted names and literals. PostgreSQL's comments may be nested, and MySQL
+#: runs those that begin with an exclamation mark.
 POSTGRESQL = re.compile(
-    rf"""{_COMMENTS}|'(?<=\We')(?:[^'\\]+|\\.|'')*+'|'[^']*'|"[^"]*"|\$(\w*)(?<!\d)\$.*?\$\1\$""",
+    r"--[^\n]*|/\*(?:/\*.*?\*/|.)*?\*/"
+    r"""|'(?<=\We')(?:[^'\\]+|\\.|'')*+'|'[^']*'|"[^"]*"|\$(\w*)(?<!\d)\$.*?\$\1\$""",
     re.DOTALL,
 )
 MYSQL = re.compile(
-    rf"""{_COMMENTS}|#[^\n]*|'(?:[^'\\]+|\\.)*+'|"(?:[^"\\]+|\\.)*+"|`[^`]*`""", re.DOTALL
+    r"""(?:--|#)[^\n]*|/\*m?!\d*|/\*.*?\*/|'(?:[^'\\]+|\\.)*+'|"(?:[^"\\]+|\\.)*+"|`[^`]*`""",
+    re.DOTALL,
 )
 
-_HAS_BODY = re.compile(r"(create|alter)\b.*\bbegin\b|begin\s+not\s+atomic", re.DOTALL)
+_HAS_BODY = re.compile(
+    r"(create|alter)\b[^(]*\b(function|procedure|trigger|event)\b.*\bbegin\b|begin\s+not\s+atomic",
+    re.DOTALL,
+)
 _ORDINARY = re.compile(
     r"(select|insert|update|delete|with|replace|merge|values|copy|explain|show|describe|notify"
-    r"|savepoint|release|rollback|create|alter|drop|truncate)\b|\("
+    r"|savepoint|release|rollback(\s+work|\s+transaction)?\s+to|create|alter|drop|truncate)\b|\("
 )
 _LEAVES_STATE = re.compile(
     r"set_config|advisory_lock|get_lock|temporary\s|temp\s+(?:table|view)|into\s+temp\s|pg_temp"
@@ -28,21 +34,25 @@ _ONLY_CALLS = re.compile(
 )
 
 
-def split(sql: str, quoted: re.Pattern[str]) -> list[str]:
-    """The statements in lower case, without what `quoted` matches or the bodies of routines."""
+def split(sql: str, quoted: re.Pattern[str]) -> list[tuple[str, bool]]:
+    """Return each statement, in lower case and without what `quoted` matches.
+
+    With it comes whether it may end the transaction, or leave something on the connection.
+    """
+    return (_cached_split if len(sql) < 4096 else _split)(sql, quoted)
+
+
+def _split(sql: str, quoted: re.Pattern[str]) -> list[tuple[str, bool]]:
     statements = []
     for part in quoted.sub(" ", sql.lower()).split(";"):
         if statement := part.strip():
             statements.append(statement)
-            if _HAS_BODY.match(statement):
+            if _HAS_BODY.match(statement):  # The rest is the body of a routine.
                 break
-    return statements or [""]
+    return [
+        (s, not _ORDINARY.match(s) or bool(_LEAVES_STATE.search(s) or _ONLY_CALLS.match(s)))
+        for s in statements or [""]
+    ]
 
 
-def may_outlast_transaction(statement: str) -> bool:
-    """Whether it may leave something on the connection, such as a setting, a lock or a table."""
-    return bool(
-        not _ORDINARY.match(statement)
-        or _LEAVES_STATE.search(statement)
-        or _ONLY_CALLS.match(statement)
-    )
+_cached_split = lru_cache(maxsize=512)(_split)

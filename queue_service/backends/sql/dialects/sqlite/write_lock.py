@@ -18,26 +18,25 @@ from queue_service.errors import DatabaseBusy, DatabaseUnavailable
 
 # These notes are on the monotonic clock, which a host's processes share.
 _ASKED, _STREAK_BEGAN, _ENDED, _LAST_LENGTH, _STALLED = range(5)
-#: Who chose the journal mode, and the inodes of the files that were last opened together.
-JOURNAL, DATABASE_INODE, WAL_INODE, SHM_INODE = range(5, 9)
 _SIZE = 9 * 8
 
 _POLL = 0.0005
 #: An app's blocked writer tries again every 25 ms at most until it has waited for 128 ms, then
 #: every 50 ms until 228 ms, and then every 100 ms. A pause must be long enough for it to notice.
 _STREAKS, _PAUSES = (0.126, 0.226), (0.027, 0.052, 0.102)
+#: The `beside-the-app` benchmark measures that writer's waits.
 #: We aim to pause before the first of these, with less margin if the next write knows its length.
 _STREAK, _PLANNED_STREAK = 0.1, 0.118
 #: A write or a wait of this many seconds may have kept someone from renewing a lease.
 _STALL = 0.5
-#: How long those who were shut out need to get the lock.
+#: Those who were shut out need so many seconds to get the lock.
 _RECOVERY = 0.25
 
 
 class WriteLock:
     def __init__(self, database_path: str) -> None:
         self._database_path = database_path
-        self._gate = threading.Lock()  # stops a thread from locking twice while another waits
+        self._gate = threading.Lock()  # It stops a thread from locking twice while another waits.
         self._thread_lock = threading.Lock()
         self._opening = threading.Lock()
         self._fd = -1
@@ -58,9 +57,10 @@ class WriteLock:
             self.notes[_STREAK_BEGAN] = self._began
 
     def release(self) -> None:
-        self.note_wait()
-        self._ended = self.notes[_ENDED] = monotonic()
-        self.notes[_LAST_LENGTH] = self._ended - self._began
+        now = self._ended = self.notes[_ENDED] = monotonic()
+        length = self.notes[_LAST_LENGTH] = now - self._began
+        if length > _STALL:
+            self.notes[_STALLED] = now
         fcntl.flock(self._fd, fcntl.LOCK_UN)
         self._thread_lock.release()
 
@@ -72,8 +72,11 @@ class WriteLock:
         finally:
             self.release()
 
-    def make_way(self, expected: float = 0) -> None:
-        """If another write would make our streak too long, keep all our writers out for a while."""
+    def pause_if_due(self, expected: float = 0) -> None:
+        """Keep all our writers out for a while, if the app has been locked out for too long.
+
+        A streak is a run of our writes with no gap that the app's writers are sure to notice.
+        """
         if self._is_streak_long(expected):
             with self.held(_STREAK):
                 if self._is_streak_long(expected):
@@ -122,7 +125,7 @@ class WriteLock:
         if self._fd < 0:
             self.open()
         if self._ended == self.notes[_ENDED] and _recent(self.notes[_ASKED], 4 * _POLL):
-            sleep(2 * _POLL)  # we wrote last, and another process is waiting
+            sleep(2 * _POLL)  # We wrote last, and another process is waiting.
         while True:
             try:
                 return fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -144,7 +147,7 @@ class WriteLock:
                 os.fchown(fd, database.st_uid if os.geteuid() == 0 else -1, database.st_gid)
             if os.fstat(fd).st_size < _SIZE:
                 os.write(fd, bytes(_SIZE))
-            # Mapped apart from `fd`: a map keeps its file open, and with it any lock, in a fork.
+            # A map of `fd` itself would keep it open in a fork, and with it any lock.
             with open(path, "r+b") as notes:
                 self.notes = memoryview(mmap.mmap(notes.fileno(), _SIZE)).cast("d")
         except OSError as error:
@@ -165,4 +168,4 @@ class WriteLock:
 
 
 def _recent(moment: float, span: float) -> bool:
-    return 0 <= monotonic() - moment < span  # a note from before a reboot may lie ahead
+    return 0 <= monotonic() - moment < span  # A note from before a reboot may lie ahead.
