@@ -119,11 +119,8 @@ class upsert(ClauseElement):
         self.table, self.replace, self.add, self.values = table, replace, add, values
 
     def compile(self, bind: Any = None, dialect: Any = None, **options: Any) -> Any:
-        table, key, mysql = (
-            self.table,
-            self.table.primary_key.columns.keys(),
-            dialect.name in _MYSQL,
-        )
+        table, mysql = self.table, dialect.name in _MYSQL
+        key = table.primary_key.columns.keys()
         module = import_module(f"sqlalchemy.dialects.{'mysql' if mysql else dialect.name}")
         values = values_of(table, *key, *self.replace, *self.add) | self.values
         insert = module.insert(table).values(values).inline()

@@ -206,10 +206,9 @@ class SQLiteConnection(OwnConnection):
         file.write_lock.acquire(self._timeout)
         self._has_write_lock = True
         forks.mark_busy(self)
-        is_leaving = file.journal is Journal.LEAVING
         # Only another thread could drop SQLite's lock in the middle of one statement.
         is_alone = threading.active_count() == 1
-        if mode is Mode.ONE_WRITE and file.wal_id and is_alone and not is_leaving:
+        if mode is Mode.ONE_WRITE and file.journal is Journal.OURS and file.wal_id and is_alone:
             return False
         self.execute("BEGIN IMMEDIATE")
         file.write_lock.note_wait()
