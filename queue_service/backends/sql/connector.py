@@ -182,7 +182,7 @@ class Connector:
             if isinstance(error, self.driver_error):
                 raise self.explain(error) from None
             raise
-        own.set_timeout(CALL_TIMEOUT)
+        own.timeout = CALL_TIMEOUT
         return own
 
     def _connect(self, pool: Pool, timeout: float) -> OwnConnection:

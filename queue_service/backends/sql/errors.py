@@ -4,6 +4,11 @@ from enum import Enum, auto
 
 from queue_service.errors import CommitUnknown, DatabaseBusy, DatabaseError, DatabaseUnavailable
 
+NO_TRANSACTION_CONTROL = (
+    "Do not send BEGIN, COMMIT or ROLLBACK as SQL, or turn autocommit on: call commit() or"
+    " rollback()."
+)
+
 
 class ErrorKind(Enum):
     CONTENDED = auto()  # It was a deadlock or a lock timeout, and nothing was committed.

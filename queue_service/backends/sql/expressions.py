@@ -130,9 +130,8 @@ class upsert(ClauseElement):
         changes = changes or {key[0]: table.c[key[0]]}  # This changes nothing, but locks the row.
         if mysql:
             return insert.on_duplicate_key_update(changes).compile(dialect=dialect)
-        return insert.on_conflict_do_update(index_elements=key, set_=changes).compile(
-            dialect=dialect
-        )
+        insert = insert.on_conflict_do_update(index_elements=key, set_=changes)
+        return insert.compile(dialect=dialect)
 
 
 # MySQL locks every row that it reads, so a scan would wait for other people's rows.

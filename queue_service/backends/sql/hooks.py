@@ -21,7 +21,7 @@ _c = hooks.c
 _NAMED = _c.name == bindparam("hook")
 _ALL = select(_c.name, _c.timetable, _c.last_tick, _c.last_run, _c.duration, as_bytes(_c.error))
 _ONE = _ALL.where(_NAMED)
-_HOLD = upsert(hooks)
+_LOCK = upsert(hooks)
 _SET_TICK = upsert(hooks, replace=["timetable", "last_tick"])
 _NOTE_RUN = (
     update(hooks)
@@ -35,7 +35,7 @@ def states(tx: Transaction) -> dict[str, HookState]:
 
 
 def lock(tx: Transaction, name: str) -> HookState:
-    tx.run(_HOLD, name=name)
+    tx.run(_LOCK, name=name)
     return _state(tx.rows(_ONE, hook=name)[0])
 
 

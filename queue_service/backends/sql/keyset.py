@@ -9,22 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Double,
-    Enum,
-    Float,
-    Over,
-    Select,
-    String,
-    cast,
-    func,
-    literal,
-    literal_column,
-    select,
-    tuple_,
-    type_coerce,
-)
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, Select, type_coerce
 from sqlalchemy.sql import visitors
 from sqlalchemy.types import UserDefinedType
 
@@ -34,6 +20,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 Key = tuple[Any, ...]
+_Page = tuple[list[Any], list[Key]]
 
 
 class _Untouched(UserDefinedType[Any]):
@@ -46,16 +33,15 @@ class Keyset:
             raise UsageError(f"QueryRows needs a select(), not a {type(query).__name__}.")
         if not query.compare(query.limit(None).offset(None)):
             raise UsageError("QueryRows sets its own LIMIT. Narrow the query with where().")
-        if any(isinstance(e, Over) for c in query.selected_columns for e in visitors.iterate(c)):
+        if any(isinstance(e, sa.Over) for c in query.selected_columns for e in visitors.iterate(c)):
             raise UsageError(
                 "A window function would see only one page of rows. Select from the query's"
                 " subquery() instead."
             )
         self._ordered = query
         self._query = query = query.order_by(None)
-        self._bare: Select[Any] = query.with_only_columns(
-            literal_column("1"), maintain_column_froms=True
-        )
+        one: ColumnElement[int] = sa.literal_column("1")
+        self._bare = query.with_only_columns(one, maintain_column_froms=True)
         tables = self._bare.get_final_froms()
         merges_rows = query.compare(query.distinct()) or not query.compare(query.group_by(None))
         self._is_unique = not merges_rows and bool(tables) and all(map(_has_keys, tables))
@@ -75,12 +61,12 @@ class Keyset:
         if not columns:
             raise UsageError("This query's rows have no primary key. Give QueryRows a unique key=.")
         # MySQL sorts an enum by its number, but compares it as text.
-        self._columns = [cast(c, String) if isinstance(c.type, Enum) else c for c in columns]
-        # A single-precision float is rounded on its way to us.
-        self._values = [
-            type_coerce(cast(c, Double) if isinstance(c.type, Float) else c, _Untouched).label(None)
-            for c in self._columns
+        self._columns = [
+            sa.cast(c, sa.String) if isinstance(c.type, sa.Enum) else c for c in columns
         ]
+        # A single-precision float is rounded on its way to us.
+        wide = [sa.cast(c, sa.Double) if isinstance(c.type, sa.Float) else c for c in self._columns]
+        self._values = [type_coerce(column, _Untouched).label(None) for column in wide]
 
     def identity(self, key: Key) -> Key | None:
         """The primary key within a key. None if it has none, or nothing else."""
@@ -114,7 +100,7 @@ class Keyset:
             )
         return total
 
-    def page(self, session: Session, after: Key | None, limit: int) -> tuple[list[Any], list[Key]]:
+    def page(self, session: Session, after: Key | None, limit: int) -> _Page:
         """The rows that follow a key, and their keys. A row of one ORM entity is that entity."""
         is_eager = self.loads_collections(session)
         if is_eager:
@@ -136,11 +122,9 @@ class Keyset:
                 break
         return self._entities(session, keys, limit) if is_eager and keys else (rows, keys)
 
-    def _entities(
-        self, session: Session, keys: list[Key], limit: int
-    ) -> tuple[list[Any], list[Key]]:
+    def _entities(self, session: Session, keys: list[Key], limit: int) -> _Page:
         """Load them with all of their joined rows, which keep the query's own order."""
-        primary = tuple_(*(type_coerce(self._columns[n], _Untouched) for n in self._primary))
+        primary = sa.tuple_(*(type_coerce(self._columns[n], _Untouched) for n in self._primary))
         wanted = primary.in_([[key[n] for n in self._primary] for key in keys])
         query = self._ordered.add_columns(*self._values).where(wanted)
         found = {repr(key): row for key, row in self._keyed_rows(session, query)}
@@ -166,10 +150,9 @@ class Keyset:
 
     def _ranges(self, after: Key, nulls_last: bool) -> Iterator[list[ColumnElement[bool]]]:
         """What follows a key, in order. Each is one range of an index, which an OR would not be."""
-        pairs = [
-            (type_coerce(column, _Untouched), None if value is None else literal(value, _Untouched))
-            for column, value in zip(self._columns, after, strict=True)
-        ]
+        columns = [type_coerce(column, _Untouched) for column in self._columns]
+        values = [None if value is None else sa.literal(value, _Untouched) for value in after]
+        pairs = list(zip(columns, values, strict=True))
         while pairs:
             column, value = pairs.pop()
             same = [earlier == its_value for earlier, its_value in pairs]
@@ -199,4 +182,4 @@ def _has_keys(table: Any) -> bool:
 
 
 def _count(session: Session, query: Select[Any]) -> int:
-    return session.execute(select(func.count()).select_from(query.subquery())).scalar_one()
+    return session.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()

@@ -39,7 +39,7 @@ class Pool:
             except IndexError:
                 own, is_new = None, True
             own = own or self._connect(timeout)
-            own.set_timeout(timeout)
+            own.timeout = timeout
             try:
                 if is_new:
                     self._watch_over(own)

@@ -1,4 +1,4 @@
-"""What holds for a queue as a whole: its pause, its turn, and whether it has work."""
+"""What holds for a queue as a whole: its pause, when it was served, and whether it has work."""
 
 import itertools
 from collections.abc import Iterable
@@ -14,8 +14,8 @@ _tiebreaks = itertools.count()
 _c = queues.c
 _NAMED = _c.name == bindparam("queue")
 
-_HOLD = upsert(queues)
-_TRY_HOLD = select(_c.name).where(_NAMED).with_for_update(skip_locked=True)
+_LOCK = upsert(queues)
+_TRY_LOCK = select(_c.name).where(_NAMED).with_for_update(skip_locked=True)
 _SERVE = update(queues).where(_NAMED).values(served=number("moment"))
 _SET_PAUSE = upsert(queues, replace=["paused_until"])
 _UNTIL = NOW + number("length")
@@ -40,7 +40,7 @@ _FORGET_STARTS = delete(starts).where(starts.c.queue == bindparam("queue"))
 
 def lock(tx: Transaction, queue: str) -> None:
     """Make sure that the queue has its row, and lock it until the commit."""
-    tx.run(_HOLD, name=queue)
+    tx.run(_LOCK, name=queue)
 
 
 def create(tx: Transaction, names: Iterable[str]) -> None:
@@ -66,7 +66,7 @@ def suspend(tx: Transaction, queue: str, length: int) -> None:
 
 def mark_served(tx: Transaction, queue: str, moment: int) -> None:
     """Not worth waiting for: whoever holds the row is serving the queue too."""
-    if tx.rows(_TRY_HOLD, queue=queue):
+    if tx.rows(_TRY_LOCK, queue=queue):
         # SQLite's clock counts milliseconds, in which several queues may be served.
         tx.run(_SERVE, queue=queue, moment=moment + next(_tiebreaks) % 1000)
 

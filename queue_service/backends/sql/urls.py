@@ -32,11 +32,11 @@ _EXAMPLES = (
 
 def resolve(target: Target) -> tuple[Engine, Dialect]:
     target = getattr(target, "sync_engine", target)
-    if isinstance(target, Engine):
-        if target.dialect.is_async:
-            return _like_async(target)
-        return target, dialect_of(target.url)(target.url, own_engine=False)
-    return _from_url(target)
+    if not isinstance(target, Engine):
+        return _from_url(target)
+    if target.dialect.is_async:
+        return _like_async(target)
+    return target, dialect_of(target.url)(target.url, own_engine=False)
 
 
 def _like_async(theirs: Engine) -> tuple[Engine, Dialect]:
@@ -66,7 +66,9 @@ def _like_async(theirs: Engine) -> tuple[Engine, Dialect]:
 def _from_url(target: Any, **options: Any) -> tuple[Engine, Dialect]:
     url = _parse(target)
     if url.drivername == "memory":
-        return _temporary()
+        folder = MemoryFolder()
+        url = URL.create("sqlite", database=os.path.join(folder.path, "memory.db"))
+        return create_engine(url), SQLite(url, own_engine=True, folder=folder)
     kind = dialect_of(url)
     driver = url.drivername.partition("+")[2]
     if not driver or driver in _ASYNC_DRIVERS:
@@ -116,10 +118,3 @@ def _create_engine(url: URL, dialect: Dialect, **options: Any) -> Engine:
         ) from None
     except (ArgumentError, NoSuchModuleError, ValueError):
         raise SetupError(f"{display(url)} is not usable. Write it like {_EXAMPLES}.") from None
-
-
-def _temporary() -> tuple[Engine, Dialect]:
-    folder = MemoryFolder()
-    url = URL.create("sqlite", database=os.path.join(folder.path, "memory.db"))
-    dialect = SQLite(url, own_engine=True, folder=folder)
-    return _create_engine(url, dialect), dialect

@@ -9,6 +9,11 @@ from sqlalchemy import URL, Connection, Engine, Table
 from queue_service.backends.sql.dialects.connection import OwnConnection, Row
 from queue_service.backends.sql.errors import ErrorKind
 
+#: A server ends one of our own transactions after so many seconds if we freeze or vanish.
+ABANDONED_AFTER = 30
+#: One of them waits so many seconds for a row lock before it starts over.
+LOCK_TIMEOUT = 2
+
 
 class NewRows(NamedTuple):
     """The arguments of `Transaction.load`."""
@@ -33,6 +38,7 @@ class Dialect(ABC):
     locks_gaps: ClassVar[bool] = False
     #: Whether the driver tells the id of an inserted row unasked.
     has_last_id: ClassVar[bool] = True
+    connect_timeout: ClassVar[int] = 4
     #: The longest that an idle daemon goes without looking for items, in seconds.
     poll_interval: ClassVar[float]
     #: A query whose answer is the same on two connections only if they share our tables.

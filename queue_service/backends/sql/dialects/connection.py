@@ -14,21 +14,12 @@ from sqlalchemy import Engine
 
 Row = tuple[Any, ...]
 
-CONNECT_TIMEOUT = 4
-#: A server ends one of our own transactions after so many seconds if we freeze or vanish.
-ABANDONED_AFTER = 30
-#: One of them waits so many seconds for a row lock before it starts over.
-LOCK_TIMEOUT = 2
 #: A connection may be idle for so many seconds. Firewalls and servers drop older ones.
 MAX_IDLE_TIME = 25.0
 #: Even a busy connection is replaced after so many seconds, in case its host name has moved.
 _MAX_AGE = 600
 #: Where a driver hides its socket, a connection that was idle for so many seconds gets a ping.
 _PING_AFTER = 0.05
-NO_TRANSACTION_CONTROL = (
-    "Do not send BEGIN, COMMIT or ROLLBACK as SQL, or turn autocommit on: call commit() or"
-    " rollback()."
-)
 
 
 class Mode(Enum):
@@ -48,16 +39,17 @@ class OwnConnection:
     replaces_savepoints = False
     #: Whether the current worker may have changed the role or the schema.
     may_have_switched = False
-    #: Whether a worker may have changed something that we cannot undo.
-    _is_tainted = False
+    #: Whether a worker may have changed something that we cannot undo, so no other may have it.
+    is_tainted = False
     #: Whether the worker's writes may be committed early by a change of the schema, on MySQL.
     may_commit_early = False
     #: Whether a routine did commit them, although the worker then failed.
     has_committed_early = False
+    #: The longest wait for the answer to one statement, or for SQLite's write lock.
+    timeout = MAX_IDLE_TIME
     is_closed = False
     idle_since: float | None = None
     _sent_at: float | None = None
-    _timeout = MAX_IDLE_TIME
     _has_failed = False
 
     def __init__(self, engine: Engine) -> None:
@@ -97,10 +89,6 @@ class OwnConnection:
         cursor.execute(sql) if parameters is None else cursor.execute(sql, parameters)
         return list(cursor.fetchall()) if cursor.description else []
 
-    def set_timeout(self, seconds: float) -> None:
-        """Limit the wait for the answer to one statement, or for SQLite's write lock."""
-        self._timeout = seconds
-
     def check_out(self) -> bool:
         """Return whether this idle connection is still usable. That rarely takes a round trip."""
         now = monotonic()
@@ -135,7 +123,7 @@ class OwnConnection:
 
     def is_overdue(self) -> bool:
         sent_at = self._sent_at
-        return sent_at is not None and monotonic() - sent_at > self._timeout
+        return sent_at is not None and monotonic() - sent_at > self.timeout
 
     def abort(self) -> None:
         """From any thread, make the statement in flight fail."""
@@ -173,10 +161,6 @@ class OwnConnection:
 
     def check_call(self, method: str, sql: str) -> None:
         """Look at a worker's call before the driver gets it, and raise `UsageError` to refuse."""
-
-    def taint(self) -> None:
-        """Keep this connection from any later worker."""
-        self._is_tainted = True
 
     def adopt_cursor(self, cursor: Any) -> None:
         """Set up a cursor that the worker has just made."""

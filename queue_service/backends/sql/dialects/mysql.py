@@ -1,7 +1,7 @@
 """MySQL 8 and MariaDB 10.6, or later."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from math import ceil, inf
 from typing import Any
@@ -9,17 +9,9 @@ from typing import Any
 from sqlalchemy import Connection, Engine
 
 from queue_service.backends.sql.dialects import statements
-from queue_service.backends.sql.dialects.base import Dialect, NewRows
-from queue_service.backends.sql.dialects.connection import (
-    ABANDONED_AFTER,
-    CONNECT_TIMEOUT,
-    LOCK_TIMEOUT,
-    NO_TRANSACTION_CONTROL,
-    Mode,
-    OwnConnection,
-    Row,
-)
-from queue_service.backends.sql.errors import ErrorKind
+from queue_service.backends.sql.dialects.base import ABANDONED_AFTER, LOCK_TIMEOUT, Dialect, NewRows
+from queue_service.backends.sql.dialects.connection import Mode, OwnConnection, Row
+from queue_service.backends.sql.errors import NO_TRANSACTION_CONTROL, ErrorKind
 from queue_service.errors import DatabaseBusy, DatabaseError, PayloadError, SetupError, UsageError
 
 _KINDS = {
@@ -69,21 +61,18 @@ class MySQL(Dialect):
         "SELECT count(*) FROM information_schema.tables"
         " WHERE table_schema = DATABASE() AND table_name = 'qs_alembic_version'"
     )
-    _largest_packet = 2**30
+    largest_packet = 2**30
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         # connect_timeout alone does not cover a server that accepts and then says nothing.
-        greeting = {"read_timeout": CONNECT_TIMEOUT} if driver == "pymysql" else {}
-        return {"connect_timeout": CONNECT_TIMEOUT, "charset": "utf8mb4", **greeting}
+        greeting = {"read_timeout": self.connect_timeout} if driver == "pymysql" else {}
+        return {"connect_timeout": self.connect_timeout, "charset": "utf8mb4", **greeting}
 
     def connect(self, engine: Engine) -> OwnConnection:
-        own = _Connection(engine, self._note_largest_packet)
+        own = _Connection(engine, self)
         if self.own_engine:  # The pool keeps time from now on. PyMySQL has no public way to say so.
             own.raw._read_timeout = None
         return own
-
-    def _note_largest_packet(self, size: int) -> None:
-        self._largest_packet = size
 
     def classify(self, error: Exception) -> ErrorKind:
         code = _code(error)
@@ -109,7 +98,7 @@ class MySQL(Dialect):
 
         def fitting(rows: list[str]) -> Iterator[tuple[str, Any]]:
             sql = f"{new.insert_into} VALUES ({shared}{f'),({shared}'.join(rows)}){tail}"
-            if (half := len(rows) // 2) and len(sql) + _PACKET_SLACK > self._largest_packet:
+            if (half := len(rows) // 2) and len(sql) + _PACKET_SLACK > self.largest_packet:
                 yield from fitting(rows[:half])
                 yield from fitting(rows[half:])
             else:
@@ -120,19 +109,19 @@ class MySQL(Dialect):
 
     def _require_room(self, size: int) -> None:
         """The server would hang up on a larger statement, without saying whether it ran."""
-        if (needed := size + _PACKET_SLACK) > self._largest_packet:
+        if (needed := size + _PACKET_SLACK) > self.largest_packet:
             raise PayloadError(
                 f"This needs a max_allowed_packet of {needed:,} bytes, and the server's is"
-                f" {self._largest_packet:,}. Raise that, or store less."
+                f" {self.largest_packet:,}. Raise that, or store less."
             )
 
 
 class _Connection(OwnConnection):
     replaces_savepoints = True
 
-    def __init__(self, engine: Engine, note_largest_packet: Callable[[int], None]) -> None:
+    def __init__(self, engine: Engine, dialect: MySQL) -> None:
         super().__init__(engine)
-        self._note_largest_packet = note_largest_packet
+        self._dialect = dialect
         #: Our latest SET statement, which need not be sent again.
         self._settings = ""
         #: How often transactions had been ended when the worker first called a stored procedure.
@@ -173,7 +162,7 @@ class _Connection(OwnConnection):
                 "This server has binlog_format=STATEMENT, which cannot log writes under READ"
                 " COMMITTED. Set it to ROW or MIXED."
             )
-        self._note_largest_packet(packet)
+        self._dialect.largest_packet = packet
 
     def _execute(self, sql: str, parameters: Any) -> list[Row]:
         self._holds_writes |= sql.startswith(("INSERT", "UPDATE", "DELETE"))
@@ -193,15 +182,12 @@ class _Connection(OwnConnection):
         idle = ceil(timeout) + ABANDONED_AFTER
         # With BEGIN instead, the writes that follow DDL would commit by themselves.
         self._set(f"SET autocommit = 0, wait_timeout = {idle}, {self._limit} = {busy}")
-        self.execute(
-            f"DO RELEASE_ALL_LOCKS(), GET_LOCK({_label_lock(label, 'CONNECTION_ID()')}, 0)"
-        )
+        lock = _label_lock(label, "CONNECTION_ID()")
+        self.execute(f"DO RELEASE_ALL_LOCKS(), GET_LOCK({lock}, 0)")
 
     def terminate(self, label: int) -> None:
-        sessions = "SELECT id FROM information_schema.processlist"
-        for (session,) in self.execute(
-            f"{sessions} WHERE IS_USED_LOCK({_label_lock(label, 'id')})"
-        ):
+        holders = f"information_schema.processlist WHERE IS_USED_LOCK({_label_lock(label, 'id')})"
+        for (session,) in self.execute(f"SELECT id FROM {holders}"):
             with suppress(self.engine.dialect.loaded_dbapi.Error):
                 # This asks again, because another worker may have that connection by now.
                 self.execute(f"KILL IS_USED_LOCK({_label_lock(label, session)})")
@@ -226,7 +212,7 @@ class _Connection(OwnConnection):
             if statement.startswith("use"):
                 self.may_have_switched = True
             elif not self._save_variables(statement):
-                self.may_have_switched = self._is_tainted = True
+                self.may_have_switched = self.is_tainted = True
             if method == "callproc" or statement.startswith(_RUNS_OTHERS):
                 self._endings = self._endings or self._count_endings()
 
@@ -250,7 +236,7 @@ class _Connection(OwnConnection):
                 " written. Let it raise its error instead."
             )
         self.execute("COMMIT" if commit else "ROLLBACK")
-        if self._is_tainted:
+        if self.is_tainted:
             return False
         try:
             if self.may_have_switched:

@@ -9,18 +9,10 @@ import msgspec
 from sqlalchemy import Connection, Engine
 
 from queue_service.backends.sql.dialects import statements
-from queue_service.backends.sql.dialects.base import Dialect, NewRows
-from queue_service.backends.sql.dialects.connection import (
-    ABANDONED_AFTER,
-    CONNECT_TIMEOUT,
-    LOCK_TIMEOUT,
-    NO_TRANSACTION_CONTROL,
-    Mode,
-    OwnConnection,
-    Row,
-)
+from queue_service.backends.sql.dialects.base import ABANDONED_AFTER, LOCK_TIMEOUT, Dialect, NewRows
+from queue_service.backends.sql.dialects.connection import Mode, OwnConnection, Row
 from queue_service.backends.sql.engines import customisations
-from queue_service.backends.sql.errors import ErrorKind
+from queue_service.backends.sql.errors import NO_TRANSACTION_CONTROL, ErrorKind
 from queue_service.errors import UsageError
 
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}"
@@ -84,7 +76,7 @@ class PostgreSQL(Dialect):
         if not driver.startswith("psycopg"):
             return {}
         return {
-            "connect_timeout": CONNECT_TIMEOUT,
+            "connect_timeout": self.connect_timeout,
             "keepalives_idle": 10,
             "keepalives_interval": 5,
             "keepalives_count": 3,
@@ -185,17 +177,17 @@ class _Connection(OwnConnection):
         self._can_reset = self._is_direct and not has_hooks
 
     def check_call(self, method: str, sql: str) -> None:
-        self._is_tainted |= method.startswith(("set_", "add_"))  # These configure the driver.
+        self.is_tainted |= method.startswith(("set_", "add_"))  # These configure the driver.
         if not (sql or method.startswith(("execute", "callproc"))):
             return
-        for statement in (
-            s for s, unusual in statements.split(sql, statements.POSTGRESQL) if unusual
-        ):
+        for statement, is_unusual in statements.split(sql, statements.POSTGRESQL):
+            if not is_unusual:
+                continue
             if _ENDS_TRANSACTION.match(statement):
                 raise UsageError(NO_TRANSACTION_CONTROL)
             self.may_have_switched = True
             is_undone = self._can_reset or statement.startswith(("set local", "lock"))
-            self._is_tainted |= not is_undone or statement.startswith(("prepare", "load"))
+            self.is_tainted |= not is_undone or statement.startswith(("prepare", "load"))
 
     def adopt_cursor(self, cursor: Any) -> None:
         # psycopg2 does not know of a transaction begun in SQL, and allows only this kind outside.
@@ -216,9 +208,9 @@ class _Connection(OwnConnection):
 
     def end_worker(self, *, commit: bool) -> bool:
         # It is one message, which a pooler sends to the connection that had the transaction.
-        reset = self._reset if self._can_reset or self._is_tainted else ""
+        reset = self._reset if self._can_reset or self.is_tainted else ""
         self.execute(f"{'CLOSE ALL; COMMIT' if commit else 'ROLLBACK'}{reset}")
-        return not self._is_tainted
+        return not self.is_tainted
 
     def terminate(self, label: int) -> None:
         self.execute(

@@ -12,8 +12,8 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from queue_service.backends.sql.connector import Connector, Work
-from queue_service.backends.sql.dialects.connection import NO_TRANSACTION_CONTROL, OwnConnection
-from queue_service.backends.sql.errors import ErrorKind, first_line
+from queue_service.backends.sql.dialects.connection import OwnConnection
+from queue_service.backends.sql.errors import NO_TRANSACTION_CONTROL, ErrorKind, first_line
 from queue_service.backends.sql.transaction import OwnTransaction
 from queue_service.errors import DatabaseBusy, DatabaseError, DatabaseUnavailable, UsageError
 from queue_service.outcomes import Fail
@@ -208,7 +208,7 @@ class GuardedTransaction:
         elif kind is ErrorKind.CONTENDED:
             self._conflict = error
         elif kind is ErrorKind.READ_ONLY:
-            own.taint()
+            own.is_tainted = True
 
     def _fail(self, cause: Exception | str) -> None:
         self._failure = self._failure or self._ended_by(cause)

@@ -1,6 +1,5 @@
-"""Our connections to SQLite, which follow a path from one file to the next."""
+"""Our connections to SQLite."""
 
-import logging
 import os
 import re
 import sqlite3
@@ -13,27 +12,15 @@ from weakref import WeakSet
 
 from sqlalchemy import Engine
 
-from queue_service.backends.memory import MemoryFolder
-from queue_service.backends.sql.dialects.connection import (
-    ABANDONED_AFTER,
-    NO_TRANSACTION_CONTROL,
-    Mode,
-    OwnConnection,
-    Row,
-)
-from queue_service.backends.sql.dialects.sqlite import forks, journal
-from queue_service.backends.sql.dialects.sqlite.file import DatabaseFile, Journal
+from queue_service.backends.sql.dialects.base import ABANDONED_AFTER
+from queue_service.backends.sql.dialects.connection import Mode, OwnConnection, Row
+from queue_service.backends.sql.dialects.sqlite import forks
+from queue_service.backends.sql.dialects.sqlite.file import Journal
+from queue_service.backends.sql.dialects.sqlite.location import IN_MEMORY, Location, keep_if_wal
+from queue_service.backends.sql.errors import NO_TRANSACTION_CONTROL
 from queue_service.errors import CommitUnknown, DatabaseUnavailable, SetupError, UsageError
 
-log = logging.getLogger("queue_service")
-
-IN_MEMORY = (
-    "An in-memory SQLite database cannot be shared between threads. Name a file, as"
-    " in sqlite:////srv/site/site.db, or use memory:// for a queue that does not last."
-)
 _LISTEN_INTERVAL = 0.01
-#: We look this often, in seconds, at whether the app has begun to share the file.
-_REVIEW_INTERVAL = 0.1
 #: We interrupt a call for so many seconds. Only one that is stuck in a Python callback goes on.
 _INTERRUPT_FOR = 1.0
 
@@ -46,65 +33,6 @@ _ALTERS_CONNECTION = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _HARMLESS_METHODS = ("cursor", "execute", "fetch")
-
-
-class Location:
-    """A database's path, the file that it names now, and whether the app shares that file."""
-
-    def __init__(self, path: str, is_shared: bool, folder: MemoryFolder | None) -> None:
-        self.path, self.is_shared, self.is_durable = path, is_shared, folder is None
-        self._folder = folder  # It must last for as long as any connection does.
-        self._file: DatabaseFile | None = None
-        self._has_moved = False
-        self._review_at = 0.0
-
-    @property
-    def file(self) -> DatabaseFile | None:
-        file = self._file
-        return None if file is None or file.is_inherited else file
-
-    def open(self, path: str | None = None) -> DatabaseFile:
-        if path is None:
-            self.follow()
-        self.path = path or self.path
-        file = self._file = DatabaseFile.at(os.path.realpath(self.path))
-        return file
-
-    def has_moved(self) -> bool:
-        self.follow()
-        has_moved, self._has_moved = self._has_moved, False
-        return has_moved
-
-    def follow(self) -> None:
-        """Let go of the file if the path no longer names it."""
-        if not (file := self.file):
-            return
-        if monotonic() >= self._review_at:
-            file.check_side_files()
-        if not file.is_at(self.path):
-            self._file, self._has_moved, self._review_at = None, True, 0
-            log.warning(
-                "%s or a file beside it was deleted or replaced. Going on with the database that"
-                " this path names now, or with an empty one.",
-                self.path,
-            )
-            file.close_idle()
-
-    def expect_app(self) -> None:
-        if self.is_durable and not self.is_shared:
-            self.is_shared, self._review_at = True, 0
-
-    def review(self, own: OwnConnection, file: DatabaseFile, *, is_new: bool = False) -> None:
-        """Change the journal mode if that is due."""
-        if not is_new and monotonic() < self._review_at:
-            return
-        if not is_new and self.is_shared and file.journal is Journal.THEIRS:
-            # A full review reads the file, which can take long under a rollback journal.
-            journal.keep_if_wal(own, file)
-        else:
-            self.is_shared = journal.review(own, file, self.is_shared, durable=self.is_durable)
-        if file.journal is Journal.THEIRS or file.wal_id:
-            self._review_at = monotonic() + _REVIEW_INTERVAL
 
 
 class SQLiteConnection(OwnConnection):
@@ -203,7 +131,7 @@ class SQLiteConnection(OwnConnection):
             return False
         file = self._file
         forks.mark_waiting(self)
-        file.write_lock.acquire(self._timeout)
+        file.write_lock.acquire(self.timeout)
         self._has_write_lock = True
         forks.mark_busy(self)
         # Only another thread could drop SQLite's lock in the middle of one statement.
@@ -213,7 +141,7 @@ class SQLiteConnection(OwnConnection):
         self.execute("BEGIN IMMEDIATE")
         file.write_lock.note_wait()
         try:
-            journal.keep_if_wal(self, file)
+            keep_if_wal(self, file)
             file.keep_write_lock()
         except DatabaseUnavailable:
             self._location.follow()  # Otherwise every retry would get this same connection.
@@ -238,7 +166,7 @@ class SQLiteConnection(OwnConnection):
         return not (self.is_closed or self._file.is_inherited) and bool(self.raw.in_transaction)
 
     def begin_worker(self, timeout: float, label: int) -> None:
-        self.set_timeout(timeout + ABANDONED_AFTER)
+        self.timeout = timeout + ABANDONED_AFTER
         self.begin(Mode.TRANSACTION)
         if self._changes is None and not self._file.wal_id:
             # Pages that are written early are hidden only by a lock that the worker could drop.
@@ -252,18 +180,18 @@ class SQLiteConnection(OwnConnection):
         if _COMMITS.match(sql):
             raise UsageError(NO_TRANSACTION_CONTROL)
         if not method.startswith(_HARMLESS_METHODS) or _ALTERS_CONNECTION.match(sql):
-            self.taint()
+            self.is_tainted = True
 
     def adopt_cursor(self, cursor: Any) -> None:
         self._worker_cursors.add(cursor)
 
     def may_have_written(self) -> bool:
-        return self._is_tainted or self._changes != self._count_changes()
+        return self.is_tainted or self._changes != self._count_changes()
 
     def end_worker(self, *, commit: bool) -> bool:
         self._close_worker_cursors()
         self.commit() if commit else self.rollback()
-        return not self._is_tainted
+        return not self.is_tainted
 
     def _close_worker_cursors(self) -> None:
         """One with unread rows would keep its lock on the file, even after the transaction."""

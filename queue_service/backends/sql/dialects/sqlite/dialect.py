@@ -13,11 +13,8 @@ from queue_service.backends.memory import MemoryFolder
 from queue_service.backends.sql.dialects.base import Dialect, NewRows
 from queue_service.backends.sql.dialects.connection import OwnConnection, Row
 from queue_service.backends.sql.dialects.sqlite.byte_locks import file_id
-from queue_service.backends.sql.dialects.sqlite.connection import (
-    IN_MEMORY,
-    Location,
-    SQLiteConnection,
-)
+from queue_service.backends.sql.dialects.sqlite.connection import SQLiteConnection
+from queue_service.backends.sql.dialects.sqlite.location import IN_MEMORY, Location
 from queue_service.backends.sql.errors import ErrorKind
 from queue_service.errors import DatabaseBusy, DatabaseUnavailable, SetupError
 

@@ -189,9 +189,9 @@ class DatabaseFile:
                     f"This user may write to {self.path} but not to {path}. Give that file and"
                     " its folder the database's group, and run chmod g+s on the folder."
                 )
-        if self._is_locked(self.path, _USES_WAL) and not self._has_wal():
+        if self._has_lost_wal():
             sleep(0.1)  # A process that is merely closing has let go of its lock by then.
-            if self._is_locked(self.path, _USES_WAL) and not self._has_wal():
+            if self._has_lost_wal():
                 raise DatabaseUnavailable(
                     f"The -wal or -shm file of {self.path} was deleted while in use. The processes"
                     " that have it open save their work at their next query or when they stop."
@@ -205,8 +205,9 @@ class DatabaseFile:
                     if self._is_replacement() and self._has_foreign_wal():
                         self._remove_wal()
 
-    def _has_wal(self) -> bool:
-        return os.path.exists(self._wal_path) and os.path.exists(self._shm_path)
+    def _has_lost_wal(self) -> bool:
+        paths = self._wal_path, self._shm_path
+        return self._is_locked(self.path, _USES_WAL) and not all(map(os.path.exists, paths))
 
     def _is_replacement(self) -> bool:
         return self.write_lock.notes[_DATABASE_INODE] not in (0, _inode(self.path))
