@@ -1,12 +1,18 @@
-"""What the SQL backend's own pool and its compiled statements save over SQLAlchemy's."""
+"""What the SQL backend's own pool, its compiled statements and its pauses on SQLite are worth."""
 
+import sqlite3
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from time import perf_counter, sleep
+from unittest.mock import patch
 
-from sqlalchemy import create_engine, insert
+from sqlalchemy import Connection, create_engine, insert
 
 from benchmarks.harness import TITLES, Bench, expect, scenario, timed
 from benchmarks.results import Result
+from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
 from queue_service.backends.sql.expressions import NOW
 from queue_service.backends.sql.tables import items
 
@@ -47,3 +53,38 @@ def plumbing(bench: Bench) -> Iterator[Result]:
         path = f"Plumbing of a single enqueue, {TITLES[database]}"
         yield Result(path, ours, "A bare `execute`", executed)
         yield Result(path, ours, "The same from `QueuePool`", pooled)
+
+
+@scenario
+def beside_the_app(bench: Bench) -> Iterator[Result]:
+    """The longest wait of an app's own SQLite writer while a runner drains the same file."""
+    seconds = bench.size(3, quick=1)
+
+    def longest_wait(*, pauses: bool) -> float:
+        if not pauses:
+            bench.keep(patch.object(SQLite, "yield_to_app", lambda *_: None))
+        path = bench.folder() / "site.db"
+        app = bench.keep(closing(sqlite3.connect(path, timeout=60, isolation_level=None)))
+        app.execute("CREATE TABLE visits (source)")
+        service = bench.service(f"sqlite:///{path}")
+
+        @service.worker("q")
+        def work(_: int, connection: Connection) -> None:
+            connection.exec_driver_sql("INSERT INTO visits VALUES ('worker')")
+            sleep(0.005)
+
+        work.queue.create_items(range(200 * seconds))
+        run = bench.keep(ThreadPoolExecutor()).submit(service.run_queues, time_limit=seconds)
+        waits = []
+        while not run.done():
+            began = perf_counter()
+            app.execute("INSERT INTO visits VALUES ('app')")
+            waits.append(perf_counter() - began)
+            sleep(0.02)
+        [(rows,)] = app.execute("SELECT count(*) FROM visits")
+        expect(rows, run.result().processed + len(waits), "rows")
+        return 1000 * max(waits)
+
+    ours, without = bench.medians(*(partial(longest_wait, pauses=on) for on in (True, False)))
+    path = "Longest wait of the app's writer during a drain, SQLite"
+    yield Result(path, ours, "Without our pauses", without, unit="ms", at_most=True)

@@ -23,8 +23,8 @@ _SIZE = 9 * 8
 _POLL = 0.0005
 #: An app's blocked writer tries again every 25 ms at most until it has waited for 128 ms, then
 #: every 50 ms until 228 ms, and then every 100 ms. A pause must be long enough for it to notice.
+#: `python -m benchmarks beside-the-app` measures that writer's waits.
 _STREAKS, _PAUSES = (0.126, 0.226), (0.027, 0.052, 0.102)
-#: The `beside-the-app` benchmark measures that writer's waits.
 #: We aim to pause before the first of these, with less margin if the next write knows its length.
 _STREAK, _PLANNED_STREAK = 0.1, 0.118
 #: A write or a wait of this many seconds may have kept someone from renewing a lease.
