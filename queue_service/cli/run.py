@@ -15,17 +15,10 @@ from queue_service.cli.common import FAILED, SETTINGS, duration, options, size, 
 from queue_service.cli.output import complain, log_to_stderr, plain, say
 from queue_service.errors import SetupError
 from queue_service.runner.executor import Executor
-from queue_service.runner.options import (
-    DEFAULT_TASKS,
-    DEFAULT_THREADS,
-    MOST_TASKS,
-    MOST_THREADS,
-    RunOptions,
-)
+from queue_service.runner.options import MOST_TASKS, MOST_THREADS, RunOptions
 from queue_service.runner.recovery import Supervision
 from queue_service.runner.report import Report
-from queue_service.runner.supervisor.restarter import Restarter
-from queue_service.runner.supervisor.supervisor import DEFAULT_GRACE, Supervisor
+from queue_service.runner.supervisor.supervisor import DEFAULT_GRACE, Restarter, Supervisor
 from queue_service.runs import Plan
 from queue_service.service import deadline_after
 
@@ -47,10 +40,8 @@ _runner_options = options(
         help=f"How long a running item gets after SIGTERM ({DEFAULT_GRACE:g}s) or, only if this is"
         " given, after the time limit. Then it is put back.",
     ),
-    _count_option(
-        "--threads", DEFAULT_THREADS, MOST_THREADS, "Sync items at once in each process."
-    ),
-    _count_option("--tasks", DEFAULT_TASKS, MOST_TASKS, "Async items at once in each process."),
+    _count_option("--threads", RunOptions.threads, MOST_THREADS, "Sync items at once per process."),
+    _count_option("--tasks", RunOptions.tasks, MOST_TASKS, "Async items at once per process."),
     _count_option("--processes", 1, 256, "Runner processes."),
     click.option("--max-memory", type=size, help="Replace a process that grows past this: 512M."),
     click.option("--verbose", "-v", count=True, help="Print a summary. Twice: log every item."),
@@ -68,9 +59,8 @@ def queue_cron(
 ) -> int:
     """Drain the named queues, or all queues and batches, until nothing is ready or time is up."""
     plans = [Plan("queue-cron", queues)] * options.pop("processes")
-    return _supervise(
-        locator, plans, RunOptions(deadline_after(time_limit), items_limit), **options
-    )
+    limits = RunOptions(deadline_after(time_limit), items_limit)
+    return _supervise(locator, plans, limits, **options)
 
 
 @click.command()

@@ -8,6 +8,7 @@ import hashlib
 import mmap
 from ctypes import c_bool, c_double, c_int64
 from enum import IntEnum
+from typing import Self
 
 
 class Cause(IntEnum):
@@ -36,55 +37,32 @@ class SlotStatus(ctypes.Structure):
     )
 
 
-class _Header(ctypes.Structure):
-    _fields_ = (
-        ("closed", c_bool),
-        ("draining", c_bool),
-        ("stopping", c_bool),
-        ("signalled", c_bool),
-        ("renewer", c_int64),
-        ("used", c_int64),
-    )
-
-
 def queue_hash(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
 
 
-class SlotTable:
+class SlotTable(ctypes.Structure):
+    """Its fields are in shared memory, as its entries are."""
+
+    _fields_ = (
+        ("closed", c_bool),  # The runner is to start no more items.
+        ("draining", c_bool),  # It is closed because of a fault, so a successor takes new items.
+        ("stopping", c_bool),  # It is closed because the whole run was told to stop.
+        ("signalled", c_bool),  # The runner's own process got a signal, perhaps from an item.
+        ("renewer", c_int64),  # The process that renews leases when the runner cannot, or 0.
+        ("_used", c_int64),
+    )
+    closed: bool
+
+    def __new__(cls, slots: int, *, supervised: bool) -> Self:
+        return cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
+
     def __init__(self, slots: int, *, supervised: bool) -> None:
         self.supervised = supervised
         # A claim stays in the table until it is recorded, when its slot may have the next one.
         self._free = list(reversed(range(2 * slots)))
-        start, size = ctypes.sizeof(_Header), ctypes.sizeof(SlotStatus)
-        memory = mmap.mmap(-1, start + 2 * slots * size)
-        self._header = _Header.from_buffer(memory)
-        self._entries = (SlotStatus * (2 * slots)).from_buffer(memory, start)
-
-    @property
-    def closed(self) -> bool:
-        """Whether the runner is to start no more items."""
-        return bool(self._header.closed)
-
-    @property
-    def draining(self) -> bool:
-        """Whether it is closed because of a fault, so that a successor should take new items."""
-        return bool(self._header.draining)
-
-    @property
-    def stopping(self) -> bool:
-        """Whether it is closed because the whole run was told to stop."""
-        return bool(self._header.stopping)
-
-    @property
-    def signalled(self) -> bool:
-        """Whether the runner's own process got a signal, perhaps from one of its items."""
-        return bool(self._header.signalled)
-
-    @property
-    def renewer(self) -> int:
-        """The id of the process that renews leases when the runner cannot, or 0."""
-        return int(self._header.renewer)
+        entries = SlotStatus * (2 * slots)
+        self._entries = entries.from_buffer(mmap.mmap(-1, ctypes.sizeof(entries)))
 
     @property
     def room(self) -> int:
@@ -95,21 +73,18 @@ class SlotTable:
     ) -> None:
         """Any of the processes may call this, and so may a signal handler."""
         if draining:
-            self._header.draining = True
+            self.draining = True
         if stopping:
-            self._header.stopping = True
+            self.stopping = True
         if signalled:
-            self._header.signalled = True
-        self._header.closed = True
-
-    def set_renewer(self, pid: int) -> None:
-        self._header.renewer = pid
+            self.signalled = True
+        self.closed = True
 
     def add(self, status: SlotStatus) -> tuple[int, SlotStatus]:
         """Return its index, and the entry itself, through which the claim keeps it up to date."""
         index = self._free.pop()
         self._entries[index] = status
-        self._header.used = max(self._header.used, index + 1)
+        self._used: int = max(self._used, index + 1)
         return index, self._entries[index]
 
     def remove(self, index: int) -> None:
@@ -118,5 +93,5 @@ class SlotTable:
 
     def statuses(self) -> list[SlotStatus]:
         """A copy of each entry that is in use."""
-        copies = map(SlotStatus.from_buffer_copy, self._entries[: self._header.used])
+        copies = map(SlotStatus.from_buffer_copy, self._entries[: self._used])
         return [status for status in copies if status.token]

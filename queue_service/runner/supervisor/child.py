@@ -44,7 +44,7 @@ class App(Protocol):
 class State(Enum):
     IMPORTING = auto()
     WORKING = auto()
-    DRAINING = auto()  # An item has timed out, or the process is sick. Its items may finish.
+    DRAINING = auto()  # An item has timed out, or the process is unhealthy. Its items may finish.
     FINISHED = auto()  # Its run has returned or raised.
     KILLED = auto()  # Only timed-out items were left in it, or we could wait for it no longer.
     UNRESPONSIVE = auto()  # We killed it because it did not notice a timeout.

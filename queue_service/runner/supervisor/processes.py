@@ -100,10 +100,7 @@ def reap() -> dict[int, str]:
     endings = {}
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            code = os.waitstatus_to_exitcode(ended[1])
-            endings[ended[0]] = (
-                f"exited with code {code}" if code >= 0 else f"was killed by {_name(-code)}"
-            )
+            endings[ended[0]] = _ending(os.waitstatus_to_exitcode(ended[1]))
     return endings
 
 
@@ -139,8 +136,11 @@ def _die_when_closed(pipe: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+def _ending(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name}"
 
 
 def _close_private_ends() -> None:

@@ -35,7 +35,7 @@ def start_renewer(executors: Sequence[Executor], table: SlotTable) -> None:
         for number in stop_signals():
             signal.signal(number, signal.SIG_IGN)
         if pid := os.fork():
-            table.set_renewer(pid)
+            table.renewer = pid
         else:
             _serve(executors, table, runner, supervisor)
     finally:
