@@ -101,7 +101,7 @@ def _import(target: str) -> ModuleType:
                 f"There is no module {name!r} in {root} or among the installed packages."
                 f" Give --app as {_FORMS}, or use --chdir."
             ) from None
-        raise SetupError(f"Importing {target} failed{_place(error)}: {_cause(error)}") from None
+        raise SetupError(f"Importing {target} failed{_place_and_cause(error)}") from None
     if path and Path(getattr(module, "__file__", None) or "").resolve() != path:
         raise SetupError(f"{target} has the name of another module, {name!r}. Rename the file.")
     return module
@@ -119,15 +119,11 @@ def _module_at(path: Path) -> tuple[Path, str]:
     return root, ".".join(parts)
 
 
-def _place(error: BaseException) -> str:
-    """The last line of the app's own code that the error passed through."""
+def _place_and_cause(error: BaseException) -> str:
+    """The place is the last line of the app's own code that the error passed through."""
     if isinstance(error, SyntaxError):
-        return f" at {error.filename}, line {error.lineno}"
+        return f" at {error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
-    return f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, SyntaxError):
-        return f"{type(error).__name__}: {error.msg}"
-    return str(error) if isinstance(error, QueueServiceError) else headline(describe(error))
+    place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+    cause = error if isinstance(error, QueueServiceError) else headline(describe(error))
+    return f"{place}: {cause}"

@@ -15,7 +15,6 @@ from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, duration, json_option, locator_options, with_app
 from queue_service.cli.output import complain, plain, print_json, print_table, say, shown
 from queue_service.cli.progress import INTERRUPTED, watching
-from queue_service.cli.updatedb import updatedb
 from queue_service.errors import UsageError
 from queue_service.queues.queue import DEFAULT_LEASE_TIME
 from queue_service.service import QueueService
@@ -50,18 +49,13 @@ def batch() -> None:
 @_detach
 @with_app
 def run(
-    locator: Locator,
-    operation: str,
-    words: tuple[str, ...],
-    title: str | None,
-    detach: bool,
-    **options: Any,
+    locator: Locator, operation: str, words: tuple[str, ...], detach: bool, **options: Any
 ) -> int:
     """Start a batch of one operation, and run it here. Ctrl-C leaves it resumable."""
     service = locator.service(needs_app=True)
     arguments = service.batch_manager.catalog.operation(operation).parse(words)
-    new = service.batch(title or operation, **options).add_operation(operation, *arguments)
-    batch_id = new.start()
+    title = options.pop("title") or operation
+    batch_id = service.batch(title, **options).add_operation(operation, *arguments).start()
     say(f"Started batch {batch_id}.")
     return 0 if detach else _follow(service, batch_id)
 
@@ -104,13 +98,11 @@ def list_(locator: Locator, limit: int, as_json: bool) -> None:
     elif not batches:
         say("There are no batches.")
     else:
-        print_table(
-            ("ID", "STATE", "DONE", "ROW ERRORS", "STARTED", "TITLE"),
-            [
-                (b.batch_id, b.state, f"{b.percentage}%", b.error_count, b.created, b.title)
-                for b in batches
-            ],
-        )
+        rows = [
+            (b.batch_id, b.state, f"{b.percentage}%", b.error_count, b.created, b.title)
+            for b in batches
+        ]
+        print_table(("ID", "STATE", "DONE", "ROW ERRORS", "STARTED", "TITLE"), rows)
 
 
 @batch.command()
@@ -181,9 +173,8 @@ def _follow(service: QueueService, batch_id: int) -> int:
         say(f"Batch {batch_id} succeeded in {shown(progress.elapsed)}.")
         return 0
     if progress.state == "failed":
-        complain(
-            f"{progress.error_message}\nBatch {batch_id} failed: {headline(progress.error or '')}"
-        )
+        complain(progress.error_message)
+        complain(f"Batch {batch_id} failed: {headline(progress.error or '')}")
         complain(f"For details, run: queue-service batch show {batch_id}\nTo go on, run: {again}")
     else:
         complain(f"Batch {batch_id} was cancelled. To go on, run: {again}")
@@ -198,6 +189,3 @@ def _cell(value: Any) -> int | str:
     if isinstance(value, int):
         return value
     return _FORMULA.sub(r"\1'", plain(value, one_line=True))
-
-
-COMMANDS: list[click.Command] = [batch, updatedb]

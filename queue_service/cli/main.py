@@ -10,7 +10,7 @@ from queue_service.cli.common import SETTINGS, locator_options
     "queue-service",
     context_settings=SETTINGS,
     commands=[
-        *(run.cron, run.run, admin.migrate, admin.schedules, *batch.COMMANDS),
+        *(run.cron, run.run, admin.migrate, admin.schedules, admin.updatedb, batch.batch),
         *(status.status, status.health, web.web, items.enqueue, items.items, items.show),
         *(repair.retry, repair.delete, repair.purge, repair.pause, repair.resume),
     ],

@@ -1,8 +1,12 @@
 """The command `web`."""
 
+import ipaddress
 import logging
+import secrets
 import signal
+import socket
 from contextlib import suppress
+from typing import Any
 
 import click
 
@@ -10,8 +14,11 @@ from queue_service.cli.app import Locator
 from queue_service.cli.common import with_app
 from queue_service.cli.output import complain, log_to_stderr, say
 from queue_service.cli.status import health_options
-from queue_service.errors import UsageError
+from queue_service.errors import SetupError, UsageError
 from queue_service.runner.signals import handling
+
+#: A progress page keeps one busy, and a cron URL another.
+_THREADS = 16
 
 
 @click.command()
@@ -33,34 +40,34 @@ from queue_service.runner.signals import handling
 )
 @health_options
 @with_app
-def web(
-    locator: Locator,
-    host: str,
-    port: int,
-    token: str | None,
-    cron_key: str | None,
-    max_silence: float,
-    max_wait: float,
-) -> None:
+def web(locator: Locator, host: str, port: int, token: str | None, **options: Any) -> None:
     """Serve the dashboard, the batch progress page, /health and /metrics."""
     from queue_service.web import create_app
-    from queue_service.web.standalone import Server, new_token
 
-    if cron_key and not locator.has_app:
+    if options["cron_key"] and not locator.has_app:
         raise UsageError("The cron URLs run workers and hooks, so --cron-key needs --app.")
-    secret = token or new_token()
-    app = create_app(
-        locator.service(),
-        token=secret,
-        cron_key=cron_key,
-        max_silence=max_silence,
-        max_wait=max_wait,
-        has_app=locator.has_app,
-    )
+    secret = token or secrets.token_urlsafe(24)
+    app = create_app(locator.service(), token=secret, has_app=locator.has_app, **options)
     log_to_stderr(logging.WARNING)
-    server = Server(app, host, port)
+    server = _listen(app, host, port)
+    address, port = server.socket.getsockname()[:2]
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
     with handling([signal.SIGTERM], signal.default_int_handler), suppress(KeyboardInterrupt):
-        say(f"The dashboard is at {server.url}{'' if token else f'?token={secret}'}")
-        if not server.is_private:
+        say(f"The dashboard is at {url}{'' if token else f'?token={secret}'}")
+        if not ipaddress.ip_address(address).is_loopback:
             complain("Note: other hosts can reach it over plain HTTP. Put it behind HTTPS.")
         server.run()
+
+
+def _listen(app: Any, host: str, port: int) -> Any:
+    """Return a server that listens already, so that its URL can be used at once."""
+    from waitress.server import create_server
+
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise SetupError(
+            f"Cannot listen on {host}, port {port}: {error}. Give another --host or --port."
+        ) from None
+    return create_server(app, sockets=[listener], threads=_THREADS)

@@ -10,8 +10,7 @@ from flask import abort, current_app, g, make_response, redirect, render_templat
 from werkzeug import Response
 
 from queue_service.errors import SetupError
-from queue_service.web.cookies import set_cookie
-from queue_service.web.settings import settings
+from queue_service.web.context import set_cookie, settings
 
 View = TypeVar("View", bound=Callable[..., Any])
 
@@ -84,18 +83,18 @@ def _sign_in() -> Response | None:
     token = settings().token
     if not (token and matches(request.values.get("token"), token)):
         return None
-    set_cookie(*_pass_for(token))
+    set_cookie(*_sign_in_cookie(token))
     query = urlencode([pair for pair in request.args.items(multi=True) if pair[0] != "token"])
     return redirect(f"{quote(request.script_root + request.path)}?{query}".rstrip("?"), 303)
 
 
 def _has_token(token: str) -> bool:
-    name, value = _pass_for(token)
+    name, value = _sign_in_cookie(token)
     bearer = request.headers.get("Authorization", "").partition(" ")[2]
     return matches(bearer, token) or matches(request.cookies.get(name), value)
 
 
-def _pass_for(token: str) -> tuple[str, str]:
+def _sign_in_cookie(token: str) -> tuple[str, str]:
     """A cookie's name and value. Ports share cookies, so each token has a name of its own."""
     digest = hmac.digest(_bytes(token), b"queue-service pass", "sha256").hex()
     return f"qs_pass_{digest[:8]}", digest[8:]

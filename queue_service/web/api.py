@@ -10,7 +10,7 @@ from queue_service.errors import DatabaseError
 from queue_service.operations import Health, Problem
 from queue_service.runner.report import Report
 from queue_service.web.access import matches, refusal, self_guarded
-from queue_service.web.settings import service, settings
+from queue_service.web.context import service, settings
 
 pages = Blueprint("api", __name__)
 

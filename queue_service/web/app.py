@@ -12,7 +12,7 @@ from queue_service.service import QueueService
 from queue_service.times import Duration, seconds
 from queue_service.tracebacks import describe
 from queue_service.web import access, api, batches, queues, schedules, templating
-from queue_service.web.settings import EXTENSION, Authorize, Settings
+from queue_service.web.context import EXTENSION, Authorize, Settings
 
 log = logging.getLogger("queue_service")
 
@@ -42,9 +42,8 @@ def create_app(
             "The dashboard shows payloads and deletes items, so it needs a guard. Give authorize=,"
             " a function of the request that returns True for an operator, or token=."
         )
-    if authorize is not None and (
-        not callable(authorize) or inspect.iscoroutinefunction(authorize)
-    ):
+    is_plain = callable(authorize) and not inspect.iscoroutinefunction(authorize)
+    if authorize is not None and not is_plain:
         raise SetupError("authorize must be a plain function of the request, and not async.")
     limits = seconds(max_silence, "max_silence"), seconds(max_wait, "max_wait")
 

@@ -11,7 +11,7 @@ from queue_service.errors import SetupError, UsageError
 from queue_service.operations.contents import PAGE
 from queue_service.service import QueueService
 from queue_service.web.access import check_csrf, matches, self_guarded
-from queue_service.web.settings import service
+from queue_service.web.context import service
 from queue_service.web.templating import Pager
 
 pages = Blueprint("batches", __name__)
@@ -29,9 +29,8 @@ def progress_path(service: QueueService, batch_id: int) -> str:
 def listing() -> str:
     pager = Pager()
     found = service().batches(limit=PAGE + 1, offset=pager.offset)
-    return render_template(
-        "batches.html", batches=found[:PAGE], pager=pager, more=len(found) > PAGE
-    )
+    more = len(found) > PAGE
+    return render_template("batches.html", batches=found[:PAGE], pager=pager, more=more)
 
 
 @pages.route("/batches/<int:batch_id>", methods=["GET", "POST"])

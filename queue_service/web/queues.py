@@ -1,5 +1,7 @@
 """The pages of queues, items and failures, and the changes that are made from them."""
 
+from typing import NamedTuple
+
 from flask import Blueprint, render_template, request, url_for
 from werkzeug import Response
 
@@ -8,9 +10,7 @@ from queue_service.backends.records import STATES
 from queue_service.errors import UsageError
 from queue_service.operations.contents import listable_states
 from queue_service.operations.wording import counted
-from queue_service.web.chart import requested_chart
-from queue_service.web.cookies import redirect_with_notice
-from queue_service.web.settings import service, settings
+from queue_service.web.context import redirect_with_notice, service, settings
 from queue_service.web.templating import Pager
 
 pages = Blueprint("queues", __name__)
@@ -19,9 +19,32 @@ pages = Blueprint("queues", __name__)
 _NEWEST_FAILURES = 5
 
 
+class Span(NamedTuple):
+    title: str
+    minutes: int
+    #: Minutes in one bar, and the same in words.
+    step: int
+    unit: str
+
+
+_SPANS = {"hour": Span("1 hour", 60, 1, "min"), "day": Span("24 hours", 1440, 20, "20 min")}
+
+
+class Chart:
+    """Throughput over time. Errors get a scale of their own, or a busy queue would hide them."""
+
+    spans = _SPANS
+
+    def __init__(self, queue: str | None = None) -> None:
+        self.span = span = _SPANS.get(request.args.get("span", ""), _SPANS["hour"])
+        self.periods = operations.throughput(service(), queue, minutes=span.minutes, step=span.step)
+        self.most_done = max(period.processed for period in self.periods)
+        self.most_errors = max(period.retried + period.failed for period in self.periods)
+
+
 @pages.get("/")
 def overview() -> str:
-    return render_template("overview.html", health=settings().health(), chart=requested_chart())
+    return render_template("overview.html", health=settings().health(), chart=Chart())
 
 
 @pages.get("/queue")  # a name can hold anything, so it is not part of the path
@@ -32,14 +55,11 @@ def queue() -> str:
     state = next(asked, None) or next((s for s in STATES if getattr(status, s)), STATES[0])
     listable = state in listable_states(service(), name)
     pager = Pager(getattr(status, state) if listable else 0)
-    items = (
-        operations.items(service(), name, state, offset=pager.offset, preview=True)
-        if pager.total
-        else []
-    )
-    chart = requested_chart(name)
+    items = []
+    if pager.total:
+        items = operations.items(service(), name, state, offset=pager.offset, preview=True)
     return render_template(
-        "queue.html", queue=status, state=state, items=items, pager=pager, chart=chart
+        "queue.html", queue=status, state=state, items=items, pager=pager, chart=Chart(name)
     )
 
 

@@ -1,7 +1,6 @@
 """The page of hooks, and "run now"."""
 
 from concurrent.futures import Future
-from functools import partial
 from threading import Thread
 
 from flask import Blueprint, render_template, request, url_for
@@ -9,8 +8,7 @@ from werkzeug import Response
 
 from queue_service.runner.report import Report
 from queue_service.service import QueueService
-from queue_service.web.cookies import redirect_with_notice
-from queue_service.web.settings import service, settings
+from queue_service.web.context import redirect_with_notice, service, settings
 
 pages = Blueprint("schedules", __name__)
 
@@ -20,9 +18,8 @@ _WAIT = 3.0
 
 @pages.get("/schedules")
 def hooks() -> str:
-    return render_template(
-        "schedules.html", hooks=service().schedules(), has_app=settings().has_app
-    )
+    found = service().schedules()
+    return render_template("schedules.html", hooks=found, has_app=settings().has_app)
 
 
 @pages.post("/schedules/run")
@@ -30,7 +27,7 @@ def run() -> Response:
     name = request.args.get("name", "")
     outcome: Future[Report] = Future()
     # If this process ends first, the tick's lease lapses and the next cron run takes it.
-    Thread(target=partial(_run_hook, service(), name, outcome), daemon=True).start()
+    Thread(target=_run_hook, args=(service(), name, outcome), daemon=True).start()
     try:
         report = outcome.result(_WAIT)
     except TimeoutError:

@@ -13,8 +13,7 @@ from queue_service.operations.wording import MOMENTS, counted, indented
 from queue_service.times import from_stamp, spoken
 from queue_service.tracebacks import headline
 from queue_service.web.access import csrf_token
-from queue_service.web.cookies import take_notice
-from queue_service.web.settings import service
+from queue_service.web.context import service, take_notice
 
 _FARTHEST_PAGE = 10**9
 
@@ -40,14 +39,8 @@ class Pager:
 
 def install(app: Flask) -> None:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
-    app.jinja_env.filters.update(
-        counted=counted,
-        headline=headline,
-        indented=indented,
-        number=_number,
-        relative=_relative,
-        spoken=spoken,
-    )
+    for function in (counted, headline, indented, number, relative, spoken):
+        app.add_template_filter(function)
     app.jinja_env.globals.update(
         MOMENTS=MOMENTS,
         PAGE=PAGE,
@@ -58,11 +51,11 @@ def install(app: Flask) -> None:
     )
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.1f}"
 
 
-def _relative(moment: datetime) -> str:
+def relative(moment: datetime) -> str:
     if "now" not in g:
         g.now = from_stamp(service().backend.now())
     distance = abs(g.now - moment)

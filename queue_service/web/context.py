@@ -1,15 +1,17 @@
-"""What `create_app` was given, for the request that is being served."""
+"""What any view can use: the settings that `create_app` was given, and our cookies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
-from flask import current_app
+from flask import after_this_request, current_app, redirect, request
 from werkzeug import Request, Response
 
 from queue_service import operations
 from queue_service.service import QueueService
 
 EXTENSION = "queue_service"
+_NOTICE = "qs_notice"
 
 #: Returns True to admit, False to refuse, or a response to send instead, such as a redirect.
 Authorize = Callable[[Request], bool | Response | None]
@@ -38,3 +40,26 @@ def settings() -> Settings:
 
 def service() -> QueueService:
     return settings().service
+
+
+def set_cookie(name: str, value: str, *, max_age: int | None = None) -> None:
+    """It is kept to the app's own prefix."""
+    path, secure = quote(request.script_root) or "/", request.is_secure
+
+    @after_this_request
+    def add(response: Response) -> Response:
+        response.set_cookie(
+            name, value, max_age, path=path, secure=secure, httponly=True, samesite="Lax"
+        )
+        return response
+
+
+def redirect_with_notice(location: str, notice: str) -> Response:
+    set_cookie(_NOTICE, notice, max_age=60)
+    return redirect(location, 303)
+
+
+def take_notice() -> str | None:
+    if notice := request.cookies.get(_NOTICE):
+        set_cookie(_NOTICE, "", max_age=0)
+    return notice
