@@ -44,8 +44,8 @@ def headline(text: str) -> str:
     """The line of a stored error that names its last exception."""
     if text.endswith("-" * 36):  # a group in Python's own format, as release 0.1 stored it
         text = re.sub(r"(?m)^ +(\| |\+.*\n?)", "", text)
-    for link in (_CAUSE, _CONTEXT, _MEMBER):
-        text = text.rpartition(link)[2]
+    for separator in (_CAUSE, _CONTEXT, _MEMBER):
+        text = text.rpartition(separator)[2]
     last = text.rpartition('\n  File "')[2].splitlines()
     lines = last[1:] if '\n  File "' in text else last
     return next((line for line in lines if line[:1].strip()), "".join(last[-1:]))[:300]
@@ -82,10 +82,10 @@ def _with_related(error: BaseException, shown: set[int], values: list[str]) -> s
             member = inner[0]  # there is room for one more, which must not be a group
         if can_show(member):
             text += _MEMBER + _with_related(member, shown, values)
-    earlier, link = _field(error, "__cause__"), _CAUSE
+    earlier, separator = _field(error, "__cause__"), _CAUSE
     if earlier is None and not _field(error, "__suppress_context__"):
-        earlier, link = _field(error, "__context__"), _CONTEXT
-    return _with_related(earlier, shown, values) + link + text if can_show(earlier) else text
+        earlier, separator = _field(error, "__context__"), _CONTEXT
+    return _with_related(earlier, shown, values) + separator + text if can_show(earlier) else text
 
 
 def _frames(error: BaseException) -> str:

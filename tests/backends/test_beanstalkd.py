@@ -135,12 +135,12 @@ def test_a_forked_child_works_and_leaves_its_parents_leases_alone(queue):
     assert (queue.delete_item(item), queue.number_of_items()) == (True, 0)
 
 
-@pytest.mark.parametrize("trouble", ["down", "frozen"])
-def test_sql_queues_go_on_while_the_server_is_away(service, queue, beanstalkd, trouble):
+@pytest.mark.parametrize("outage", ["down", "frozen"])
+def test_sql_queues_go_on_while_the_server_is_away(service, queue, beanstalkd, outage):
     seen = []
     service.worker("q")(seen.append).queue.create_item("late")
     service.worker("sql")(seen.append).queue.create_items(range(50))
-    with getattr(beanstalkd, trouble)(), pytest.raises(DatabaseUnavailable, match="beanstalk://"):
+    with getattr(beanstalkd, outage)(), pytest.raises(DatabaseUnavailable, match="beanstalk://"):
         service.run_queues()
     service.run_queues()
     assert seen == [*range(50), "late"]

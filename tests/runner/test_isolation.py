@@ -1,4 +1,4 @@
-"""One queue's trouble stops no other."""
+"""A fault in one queue stops no other."""
 
 import pytest
 from sqlalchemy import text

@@ -1,4 +1,4 @@
-"""Moves items on each database while runners, servers and links break, and audits the result."""
+"""Moves items on each database while runners, servers and connections break, and audits them."""
 
 import sys
 import time

@@ -103,7 +103,9 @@ class Soak:
             elif self._proxy and fault % 8 == 3:
                 silence = fault % 16 == 3
                 self._proxy.silence() if silence else self._proxy.cut()
-                self._runners.count("links silenced" if silence else "links cut", runners=2)
+                self._runners.count(
+                    "connections silenced" if silence else "connections cut", runners=2
+                )
 
     def _produce(self, name):
         """Items come in step with the faults, so that every fault meets work."""

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, whose links can be cut or made to go silent."""
+"""A TCP relay on loopback, whose connections can be cut or made to go silent."""
 
 import select
 import socket
@@ -15,9 +15,9 @@ class Proxy:
         in_clear = {"ssl_disabled": "true"} if url.startswith("mysql") else {}
         near = make_url(url).set(port=self._listener.getsockname()[1], query=in_clear)
         self.url = near.render_as_string(hide_password=False)
-        #: While set, new links are silent from the start.
+        #: While set, new connections are silent from the start.
         self.silent = False
-        #: If set, a link is cut just after it has carried these bytes to the server.
+        #: If set, a connection is cut just after it has carried these bytes to the server.
         self.cut_after = None
         self._sockets, self._silenced = set(), set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -31,7 +31,7 @@ class Proxy:
         self.cut()
 
     def silence(self):
-        """The open links swallow all that is sent, even the closing of the other end."""
+        """The open connections swallow all that is sent, even the closing of the other end."""
         self._silenced |= self._sockets
 
     def cut(self):

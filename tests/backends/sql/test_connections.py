@@ -53,15 +53,15 @@ def test_we_take_no_connection_from_the_apps_pool_and_reconfigure_none(url):
 
 @on_sqlite
 def test_only_a_file_that_is_ours_alone_is_switched_to_wal(new_url):
-    ours, shared, lent = new_url(), new_url(), new_url()
+    ours, shared, of_engine = new_url(), new_url(), new_url()
     with closing(sqlite3.connect(make_url(shared).database)) as connection:
         connection.execute("CREATE TABLE users (id)")
-    for target in (ours, shared, create_engine(lent)):
+    for target in (ours, shared, create_engine(of_engine)):
         with QueueService(target) as service:
             service.queue("q").create_item(1)
             synchronous = service.database.read(lambda tx: tx.send("PRAGMA synchronous").rows)
             assert synchronous == [(3,)]
-    assert list(map(journal_mode, (ours, shared, lent))) == ["wal", "delete", "delete"]
+    assert list(map(journal_mode, (ours, shared, of_engine))) == ["wal", "delete", "delete"]
 
 
 @on_sqlite

@@ -1,4 +1,4 @@
-"""Servers that restart, links that break, locks that are held, and disks that fill."""
+"""Servers that restart, connections that break, locks that are held, and disks that fill."""
 
 import subprocess
 import sys
