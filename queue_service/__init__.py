@@ -10,12 +10,12 @@ from queue_service.batch.results import BatchOutcome
 from queue_service.batch.sources.base import SourceError
 from queue_service.batch.sources.csv_rows import CsvRows
 from queue_service.batch.sources.query_rows import QueryRows
-from queue_service.cron.schedule import Schedule
 from queue_service.errors import (
     CommitUnknown,
     DatabaseBusy,
     DatabaseError,
     DatabaseUnavailable,
+    ItemFailed,
     NotFoundError,
     PayloadError,
     QueueServiceError,
@@ -25,7 +25,9 @@ from queue_service.errors import (
 from queue_service.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.queues.item import Item, ItemInfo, Stats
 from queue_service.queues.queue import Queue
+from queue_service.queues.tasks import Task
 from queue_service.runner.report import Report
+from queue_service.schedule import Schedule
 from queue_service.service import QueueService
 
 __all__ = [
@@ -39,6 +41,7 @@ __all__ = [
     "DatabaseUnavailable",
     "Fail",
     "Item",
+    "ItemFailed",
     "ItemInfo",
     "NotFoundError",
     "PayloadError",
@@ -55,6 +58,7 @@ __all__ = [
     "SourceError",
     "Stats",
     "SuspendQueue",
+    "Task",
     "UsageError",
     "include_name",
 ]

@@ -37,5 +37,19 @@ class CommitUnknown(DatabaseUnavailable):
     """The connection broke during a commit, which may or may not have happened."""
 
 
+class ItemFailed(QueueServiceError):
+    """An item has no result, because it failed, expired or was cancelled."""
+
+    def __init__(self, message: str, state: str = "failed", error: str | None = None) -> None:
+        super().__init__(message)
+        self.state = state
+        #: The traceback of its last failed attempt, if it had one.
+        self.error = error
+
+
+class ItemCancelled(QueueServiceError):
+    """The item was cancelled while it ran, so its worker's writes were rolled back."""
+
+
 class LeaseLost(QueueServiceError):
     """The item is now someone else's, so its worker's writes were rolled back."""

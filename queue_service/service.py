@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from datetime import tzinfo
+from datetime import datetime, tzinfo
+from functools import partial
 from math import inf
 from pathlib import Path
 from time import monotonic
@@ -22,12 +23,12 @@ from queue_service.batch.manager import LIST_LIMIT, BatchManager
 from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.updates import Updates
 from queue_service.cron.crontab import Crontab, HookStatus
-from queue_service.cron.schedule import Schedule
 from queue_service.errors import SetupError, UsageError
 from queue_service.queues.names import check_name
 from queue_service.queues.payloads import DEFAULT_LIMIT
 from queue_service.queues.queue import DEFAULT_LEASE_TIME, Queue
 from queue_service.queues.registry import Registry
+from queue_service.queues.task_signatures import TaskDecorator
 from queue_service.queues.workers import (
     Around,
     HookKeywords,
@@ -38,7 +39,8 @@ from queue_service.queues.workers import (
 from queue_service.runner.options import DEFAULT_TASKS, DEFAULT_THREADS, RunOptions
 from queue_service.runner.report import Report
 from queue_service.runs import Plan, Runs
-from queue_service.times import Duration, seconds
+from queue_service.schedule import Schedule, zone_of
+from queue_service.times import Duration, from_stamp, seconds
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -82,8 +84,8 @@ class QueueService:
             name: other if isinstance(other, type) else open_backend(other)
             for name, other in (backends or {}).items()
         }
-        self.registry = Registry(self.backend, others, max_payload)
-        self.crontab = Crontab(self.backend, timezone)
+        self.registry = Registry(self.backend, others, max_payload, zone_of(timezone))
+        self.crontab = Crontab(self.backend, self.registry.zone)
         self.batch_manager = BatchManager(self.backend, max_payload)
         self.runs = Runs(self.backend, self.registry, self.crontab, self.batch_manager)
         self.updates = Updates(self.batch_manager)
@@ -104,6 +106,10 @@ class QueueService:
         for backend in self.registry.backends:
             backend.migrate()
 
+    def now(self) -> datetime:
+        """The time on the database's clock, which decides when items are due. Tests can move it."""
+        return from_stamp(self.backend.now())
+
     # Queues and workers
 
     @overload
@@ -120,6 +126,23 @@ class QueueService:
             raise UsageError('A worker needs its queue\'s name: write @service.worker("name").')
         queue, checked = check_name(name, "The queue name"), WorkerOptions(**options)
         return lambda function: self.registry.add_worker(queue, function, checked)
+
+    @property
+    def task(self) -> TaskDecorator:
+        """Register the decorated function as a task. It takes `name` and a worker's options."""
+
+        def task(
+            function: Any = None, /, *, name: str | None = None, **options: Unpack[WorkerKeywords]
+        ) -> Any:
+            if isinstance(function, str):
+                raise UsageError(
+                    f"Give a task's name by keyword: @service.task(name={function!r})."
+                )
+            if function is None:
+                return partial(task, name=name, **options)
+            return self.registry.add_task(name, function, options)
+
+        return task
 
     def around_item(self, hook: Around) -> Around:
         """Register a function of an `Item` whose context manager is held while that item runs."""
@@ -239,6 +262,10 @@ class QueueService:
     ) -> list[RowError]:
         """The rows that failed under `context.each`, in order."""
         return self.batch_manager.errors(self.batch_progress(batch_id), limit, offset)
+
+    def batch_results(self, batch_id: int, limit: int | None = None, offset: int = 0) -> list[Any]:
+        """What the batch's operations have appended to `context.results` so far, in order."""
+        return self.batch_manager.results(batch_id, limit, offset)
 
     def batch_secret(self, batch_id: int) -> str:
         """An unguessable string, for a link that opens this batch and no other."""

@@ -21,7 +21,7 @@ from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
 from queue_service.runs import Plan
 from queue_service.service import QueueService, deadline_after
-from queue_service.times import Duration, aware, from_stamp, micros, seconds, to_stamp
+from queue_service.times import Duration, aware, micros, seconds, to_stamp
 
 __all__ = ["Harness"]
 
@@ -76,7 +76,7 @@ class Harness:
     # The clock
 
     def now(self) -> datetime:
-        return from_stamp(self.service.backend.now())
+        return self.service.now()
 
     def advance(self, duration: Duration) -> None:
         """Move the clock of delays, retries, leases and schedules on. It keeps running."""
@@ -117,7 +117,7 @@ class Harness:
     # Looking
 
     def items(self, queue: str, *states: State) -> list[ItemInfo]:
-        """The items in these states, or all that have not failed, in the order of their ids."""
+        """The items in these states, or all that have not ended, in the order of their ids."""
         found = [
             item
             for state in states or ("waiting", "delayed", "leased")

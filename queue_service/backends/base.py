@@ -14,9 +14,11 @@ from queue_service.backends.records import (
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
+    Filter,
     NewItems,
     Placement,
     QueueCounts,
+    Recorded,
     State,
     StoredItem,
     Totals,
@@ -36,6 +38,15 @@ class Feature(StrEnum):
     CONCURRENCY = "concurrency"
     RATE_LIMIT = "rate_limit"
     LISTING = "listing items that have not failed"
+    GROUP = "group"
+    DEADLINE = "deadline"
+    REPEAT = "repeat"
+    REPLACE = "replace"
+    KEEP = "keep"
+    REPORT = "item.report"
+    CANCEL = "cancel_item"
+    FIND = "find_items"
+    RESULT = "get_result"
 
 
 class Pieces(Protocol):
@@ -118,12 +129,13 @@ class Backend(Protocol):
     def add(self, queue: str, new: Pieces, placement: Placement, connection: Any) -> Added:
         """Add items, in the transaction of `connection` if given."""
 
-    def add_one(
-        self, queue: str, payload: bytes, key: str | None, placement: Placement, connection: Any
-    ) -> int | None:
-        """Return its id, or None if it was merged with an item that has the same key."""
-        new = NewItems([payload], None if key is None else [key])
-        return self.add(queue, [new], placement, connection).item_id
+    def add_plain(self, queue: str, payload: bytes, connection: Any) -> int | None:
+        """Add one item that has no options, which a backend may do faster, and return its id."""
+        return self.add(queue, [NewItems([payload])], Placement(), connection).item_id
+
+    def cancel(self, queue: str, target: int | str, keep: float, connection: Any) -> int:
+        """Cancel the item with this id or those with this key, and return how many there were."""
+        return 0
 
     # Claiming and finishing
 
@@ -132,14 +144,14 @@ class Backend(Protocol):
         """Lease the next ready items, highest priority first and then oldest first."""
 
     @abstractmethod
-    def record(self, changes: Sequence[Change]) -> list[int]:
-        """Make the changes, and return for each how many of its items were still its holder's."""
+    def record(self, changes: Sequence[Change]) -> list[Recorded]:
+        """Make the changes, in order, to the items that are still their holders'."""
 
     def record_and_claim(
         self, changes: Sequence[Change], requests: Sequence[ClaimRequest]
-    ) -> tuple[list[int], list[ClaimResult]]:
+    ) -> tuple[list[Recorded], list[ClaimResult]]:
         """Do both for a runner, in one commit if the backend has transactions."""
-        matched = self.record(changes)
+        recorded = self.record(changes)
         results: list[ClaimResult] = []
         for request in requests:
             try:
@@ -148,13 +160,20 @@ class Backend(Protocol):
                 if not (changes or results):
                     raise
                 results.append(ClaimResult(more=True))  # The runner must hear what succeeded.
-        return matched, results
+        return recorded, results
 
     def held_items(
         self, queue: str, token: int, running: list[int], lease_time: float
     ) -> list[ClaimedItem]:
         """Find what another process holds under `token`, including the `running` ids."""
         return []
+
+    def unwanted(self, token: int, ids: list[int]) -> dict[int, bool]:
+        """Which of these running items should stop, and for each whether it was cancelled.
+
+        The others that should stop are those which are no longer leased under the token.
+        """
+        return {}
 
     # A worker's own transaction
 
@@ -166,10 +185,10 @@ class Backend(Protocol):
         """Only for a backend with the feature `SESSION`. `label` is unique to the attempt."""
         raise SetupError(f"{self} has no transactions.")
 
-    def commit(self, transaction: Any, change: Change) -> bool:
-        """Commit it together with `change`, or raise `LeaseLost`.
+    def commit(self, transaction: Any, changes: list[Change]) -> bool:
+        """Commit it together with the changes, or raise `LeaseLost` or `ItemCancelled`.
 
-        If it has written nothing, return False and leave `change` to the caller.
+        If it has written nothing, return False and leave the changes to the caller.
         """
         raise SetupError(f"{self} has no transactions.")
 
@@ -212,6 +231,10 @@ class Backend(Protocol):
     def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
         """A page of queued items in about the order in which they run, or of the newest failed."""
 
+    def find_ids(self, queue: str, wanted: Filter, limit: int) -> list[int]:
+        """The ids of the newest items that match, in any state."""
+        return []
+
     @abstractmethod
     def failed_ids(self, queue: str, after: int, limit: int) -> list[int]:
         """The ids of failed items that are greater than `after`, in ascending order."""
@@ -231,6 +254,10 @@ class Backend(Protocol):
     @abstractmethod
     def purge(self, queue: str) -> int:
         """Delete all of the queue's items that have not failed, and return how many."""
+
+    def prune(self) -> bool:
+        """Delete a few of the items that need no longer be kept. Return whether there were any."""
+        return False
 
     @abstractmethod
     def pause(self, queue: str, duration: float) -> None:

@@ -4,7 +4,7 @@ Every moment is an integer: microseconds since 1970 on the backend's clock.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from time import monotonic
@@ -12,8 +12,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
 
-State = Literal["waiting", "delayed", "leased", "failed"]
+State = Literal["waiting", "delayed", "leased", "failed", "done", "cancelled", "expired"]
 STATES: tuple[State, ...] = get_args(State)
+#: An item in one of the last three states is kept for a while. Their order here is stored.
+QUEUED_STATES, KEPT_STATES = STATES[:3], STATES[4:]
 
 #: Hooks, batches and updates run as items of queues whose names start with this.
 RESERVED = "qs:"
@@ -35,19 +37,35 @@ CLAIM_BYTES = 8 * 2**20
 # Adding
 
 
+class Repeat(NamedTuple):
+    expression: str
+    #: The zone's name, or its fixed offset in seconds.
+    zone: str | int
+
+
 class Placement(NamedTuple):
-    """Where new items go in their queue. `delay` is in microseconds, and `at` is a moment."""
+    """When new items run. `delay` and `deadline_after` are in microseconds."""
 
     priority: int = 0
     delay: int = 0
     at: int = 0
+    deadline_at: int | None = None
+    deadline_after: int | None = None
+    repeat: Repeat | None = None
+    replace: bool = False
+    #: The seconds for which the queue's worker keeps items, for the twins that are cancelled.
+    keep: float = 0
+
+    def deadline_for(self, due: int) -> int | None:
+        return self.deadline_at if self.deadline_after is None else due + self.deadline_after
 
 
 class NewItems(NamedTuple):
-    """Payloads to add and, if they have keys, one distinct key for each."""
+    """Payloads to add and, if they have keys, one distinct key for each. So too for groups."""
 
     payloads: list[bytes]
     keys: list[str] | None = None
+    groups: list[str] | None = None
 
 
 class Added(NamedTuple):
@@ -107,6 +125,8 @@ class ClaimRequest(msgspec.Struct):
     starts_turn: bool = False
     #: The `bookmark` of this runner's last claim on the queue.
     bookmark: Any = None
+    #: The seconds for which the worker keeps items, for those that the claim finds expired.
+    keep: float = 0
 
 
 class ClaimedItem(msgspec.Struct, gc=False):
@@ -125,6 +145,11 @@ class ClaimedItem(msgspec.Struct, gc=False):
 def new_token() -> int:
     """A random number of 63 bits, which proves that a lease is its holder's."""
     return int.from_bytes(os.urandom(8)) >> 2 | 1 << 62
+
+
+def attempt_label(token: int, item_id: int) -> int:
+    """The number by which another process can find this attempt's transaction on the server."""
+    return token ^ item_id
 
 
 class ClaimResult(msgspec.Struct):
@@ -159,7 +184,12 @@ class Action(Enum):
     SUSPEND = auto()  # Give it back, and pause its queue for the delay, if there is one.
     LAPSE = auto()  # End its lease, and make it a suspect.
     RENEW = auto()  # It is still running. Make its lease end after the delay.
+    REPORT = auto()  # Store its progress.
     LOST = auto()  # Do nothing, because it is someone else's now.
+
+
+#: The share of an item's work that is done, and a message about it.
+Progress = tuple[float, str]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -174,6 +204,9 @@ class Outcome:
     isolate: bool = False
     #: The queue that a requeued item goes to, if that is another.
     move_to: str | None = None
+    #: What the worker of a done item returned, if that is kept and is not None.
+    result: bytes | None = None
+    progress: Progress | None = None
 
 
 DONE = Outcome(Action.DONE)
@@ -192,6 +225,20 @@ class Change(NamedTuple):
     outcome: Outcome
     #: The seconds for which a runner has been at work on them, or None for a change by hand.
     duration: float | None = None
+    #: The seconds for which done items are kept, and their results by id.
+    keep: float = 0
+    results: Mapping[int, bytes] = {}
+
+
+class Recorded(NamedTuple):
+    """What became of one change. Items that it does not mention were no longer the holder's."""
+
+    #: How many items got the outcome.
+    applied: int
+    #: The ids of those that ended as cancelled instead.
+    cancelled: Sequence[int] = ()
+    #: The ids of those that another transaction has locked. The runner must try them again.
+    locked: Sequence[int] = ()
 
 
 # Looking
@@ -211,12 +258,26 @@ class StoredItem(NamedTuple):
     attempts: int
     key: str | None
     created: int
-    #: When it fell due, will be due, loses its lease or failed, according to its state.
+    #: When it fell due, will be due, loses its lease or ended, according to its state.
     moment: int
     #: The whole payload's size. `payload` is shorter if it was cut.
     size: int
     payload: bytes
     errors: list[StoredError]
+    due: int | None = None
+    group: str | None = None
+    deadline: int | None = None
+    repeat: Repeat | None = None
+    progress: Progress | None = None
+    result: bytes | None = None
+
+
+class Filter(NamedTuple):
+    key: str | None = None
+    group: str | None = None
+    #: Text in the payload, the key or the errors, in any letter case.
+    search: str | None = None
+    state: State | None = None
 
 
 class Totals(NamedTuple):
@@ -235,6 +296,9 @@ class QueueCounts(msgspec.Struct):
     oldest_due: int | None = None
     paused_until: int = 0
     recent: Totals = Totals()
+    done: int = 0
+    cancelled: int = 0
+    expired: int = 0
 
     @property
     def queued(self) -> int:

@@ -21,6 +21,7 @@ from queue_service.backends.records import (
     ClaimRequest,
     ClaimResult,
     Outcome,
+    Recorded,
     State,
     StoredError,
     StoredItem,
@@ -73,10 +74,12 @@ class SubclassBackend(Backend):
         # What was recorded while it waited may have made an item ready.
         return replace(result, items=items, more=result.more or bool(rest) or self._has_recorded)
 
-    def record(self, changes: Sequence[Change]) -> list[int]:
+    def record(self, changes: Sequence[Change]) -> list[Recorded]:
         self._has_recorded = self._has_recorded or bool(changes)
         return [
-            sum(self._apply_in_time((change.token, n), change.outcome) for n in change.ids)
+            Recorded(
+                sum(self._apply_in_time((change.token, n), change.outcome) for n in change.ids)
+            )
             for change in changes
         ]
 

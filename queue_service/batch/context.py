@@ -21,8 +21,10 @@ from queue_service.batch.results import Results
 from queue_service.batch.sources.base import Source, as_source
 from queue_service.errors import UsageError
 from queue_service.queues.functions import require_one_argument
+from queue_service.queues.item import checked_progress
 from queue_service.queues.names import check_integer
 from queue_service.runner.calls import call_user
+from queue_service.runner.claim import Claim
 from queue_service.tracebacks import storable
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class Context:
     # With slots, a misspelt attribute raises.
     __slots__ = (
         *("_calls", "_catalog", "_each_error", "_loop", "_parts", "_record", "_results", "_rows"),
-        *("_savepoints", "_used_each", "finished", "message", "sandbox"),
+        *("_claim", "_savepoints", "_used_each", "finished", "message", "sandbox"),
     )
 
     def __init__(
@@ -48,6 +50,7 @@ class Context:
         catalog: Catalog,
         transaction: SQLWorkerTransaction,
         replay: Replay | None,
+        claim: Claim,
     ) -> None:
         #: Kept between the calls of one operation, as JSON.
         self.sandbox: dict[str, Any] = msgspec.json.decode(record.sandbox)
@@ -55,7 +58,7 @@ class Context:
         self.finished: float = 1
         #: Shown with the batch's progress.
         self.message: str = record.checkpoint.message
-        self._record, self._catalog = record, catalog
+        self._record, self._catalog, self._claim = record, catalog, claim
         self._savepoints = savepoints = Savepoints(transaction)
         self._loop = RowLoop(database, record, savepoints, self._snapshot, self._restore, replay)
         self._results = Results(database, record)
@@ -86,6 +89,16 @@ class Context:
     @property
     def connection(self) -> Connection:
         return self._savepoints.transaction.connection
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the step should return, because nothing that it does can be committed now."""
+        return self._claim.is_cancelled(self._record.stored.item_id)
+
+    def report(self, progress: float, message: str = "") -> None:
+        """Show how far this operation is, from 0 to 1, without waiting for the step's end."""
+        self._claim.report(self._record.stored.item_id, checked_progress(progress, message))
+        self.message = message or self.message
 
     def add_operation(self, operation: Named, /, *args: Any, **kwargs: Any) -> None:
         """Add an operation at the end of this batch."""

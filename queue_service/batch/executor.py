@@ -113,6 +113,9 @@ class _ClaimedBatch:
                 if is_transient(self._database, error):
                     raise
                 return self.fail(explain(error))
+            finally:
+                if self._claim.last_report(self._item_id):  # It must not show for the next step.
+                    self._claim.report(self._item_id, (0, ""))
             self.record = self._database.read(self._load)
 
     def fail(self, error: str) -> None:
@@ -149,7 +152,9 @@ class _ClaimedBatch:
             if record.stored.update_name:
                 transaction.allow_schema_changes()
             if isinstance(function, Operation):
-                context = Context(self._database, record, self._catalog, transaction, replay)
+                context = Context(
+                    self._database, record, self._catalog, transaction, replay, self._claim
+                )
                 step = context.run_step(function)
             else:
                 arguments = {name: getattr(transaction, name) for name in function.wants}

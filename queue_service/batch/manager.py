@@ -4,14 +4,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
+from typing import Any
+
+import msgspec
 
 from queue_service.backends.sql import batches
 from queue_service.backends.sql.backend import SQLBackend
-from queue_service.batch import results
 from queue_service.batch.catalog import Catalog
+from queue_service.batch.checkpoint import Checkpoint
 from queue_service.batch.executor import BatchExecutor
 from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.record import QUEUE_PREFIX, BatchRecord, not_found
+from queue_service.batch.results import read
 from queue_service.errors import DatabaseBusy, SetupError
 from queue_service.queues.names import check_integer
 from queue_service.runner.loop import Runner
@@ -52,11 +56,13 @@ class BatchManager:
         return list(map(Progress.of, self.database.read(lambda tx: batches.newest(tx, *span))))
 
     def errors(self, batch: Progress, limit: int | None = None, offset: int = 0) -> list[RowError]:
-        places = range(batch.error_count)[check_integer(offset, "offset", 0) :]
-        if limit is not None:
-            places = places[: check_integer(limit, "limit", 0)]
         errors = batches.StoredList(batch.batch_id, batches.ERRORS)
-        return list(results.read(self.database, errors, places, RowError))
+        return list(read(self.database, errors, _page(batch.error_count, limit, offset), RowError))
+
+    def results(self, batch_id: int, limit: int | None, offset: int) -> list[Any]:
+        count = msgspec.json.decode(self.find(batch_id).checkpoint, type=Checkpoint).results
+        results = batches.StoredList(batch_id, batches.RESULTS)
+        return list(read(self.database, results, _page(count, limit, offset)))
 
     def process(self, batch_id: int, deadline: float, watch: Watcher | None = None) -> Progress:
         self.find(batch_id)
@@ -115,3 +121,8 @@ class BatchManager:
         if watch_errors:
             raise watch_errors[0]
         return report.started > 0
+
+
+def _page(count: int, limit: int | None, offset: int) -> range:
+    places = range(count)[check_integer(offset, "offset", 0) :]
+    return places if limit is None else places[: check_integer(limit, "limit", 0)]

@@ -66,7 +66,8 @@ class Progress:
     def of(cls, batch: StoredBatch) -> Self:
         at = msgspec.json.decode(batch.checkpoint, type=Checkpoint)
         current, total = at.operations_done, at.operations
-        share = (current + at.fraction) / (total or 1)
+        reported, message = msgspec.json.decode(batch.report or b'[0, ""]')
+        share = (current + max(at.fraction, reported)) / (total or 1)
         if at.rows:
             current, total = at.rows.current, at.rows.total
         percentage, estimate = _percentage(share), None
@@ -87,7 +88,7 @@ class Progress:
         def render(template: str) -> str:
             return _PLACEHOLDER.sub(lambda match: str(words[match[1] or match[2]]), template)
 
-        begun = at.elapsed > at.elapsed_before or batch.state == "succeeded"
+        begun = reported or at.elapsed > at.elapsed_before or batch.state == "succeeded"
         return cls(
             batch_id=batch.id,
             title=at.part.title,
@@ -96,7 +97,7 @@ class Progress:
             total=total,
             percentage=percentage,
             text=render(at.part.progress_message if begun else at.part.init_message),
-            message=at.message,
+            message=message or at.message,
             elapsed=elapsed,
             estimate=estimate,
             error_count=at.errors,

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import click
 
+from queue_service.backends.sql.backend import SQLBackend
 from queue_service.batch.updates import Update
 from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, json_option, with_app, yes_option
@@ -23,7 +24,8 @@ def migrate(locator: Locator) -> None:
     service = locator.service(may_create=True)
     service.migrate()
     for backend in service.registry.backends:
-        say(f"The schema in {backend} is up to date.")
+        if isinstance(backend, SQLBackend):
+            say(f"The schema in {backend} is up to date.")
 
 
 @click.command()

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 import click
@@ -24,6 +25,16 @@ def duration(value: object) -> float:
         return parse_duration(str(value))
     except UsageError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def duration_or_moment(value: object) -> float | datetime:
+    """A moment needs a date, so that a duration such as 20260101 seconds is not taken for one."""
+    if not re.match(r"\d{4}-\d\d-", str(value)):
+        return duration(value)
+    try:
+        return datetime.fromisoformat(str(value))
+    except ValueError:
+        raise click.BadParameter(f"Write a moment like 2027-01-31T09:00Z, not {value!r}.") from None
 
 
 def size(value: object) -> int:

@@ -11,7 +11,7 @@ import click
 from queue_service import operations
 from queue_service.backends.records import STATES, State
 from queue_service.cli.app import Locator
-from queue_service.cli.common import duration, json_option, with_app
+from queue_service.cli.common import duration, duration_or_moment, json_option, with_app
 from queue_service.cli.output import complain, plain, print_json, print_table, say, shown
 from queue_service.errors import PayloadError, UsageError
 from queue_service.operations.contents import PAGE, listable_states
@@ -31,10 +31,22 @@ queue_option = click.option(
 @click.option("--delay", type=duration, help="Start no sooner than this from now.")
 @click.option("--priority", default=0, metavar="N", help="Higher goes first.")
 @click.option("--key", help="Add nothing if an unstarted item has this key.")
+@click.option("--replace", is_flag=True, help="Replace the item that has the key instead.")
+@click.option(
+    "--deadline", type=duration_or_moment, metavar="WHEN", help="Start no later than this."
+)
+@click.option("--repeat", metavar="SCHEDULE", help="A crontab expression. It needs --key.")
+@click.option("--group", help="A label by which items can be found.")
 @json_option
 @with_app
 def enqueue(
-    locator: Locator, queue: str, payload: str, key: str | None, as_json: bool, **placement: Any
+    locator: Locator,
+    queue: str,
+    payload: str,
+    key: str | None,
+    group: str | None,
+    as_json: bool,
+    **placement: Any,
 ) -> None:
     """Add one item or, without JSON, one for each line of standard input: all or none."""
     service = locator.service()
@@ -43,15 +55,18 @@ def enqueue(
     if payload != "-":
         remedy = """Quote it for the shell, as in '{"id": 7}' or '"text"'."""
         data = _read(target.codec, os.fsencode(payload), "The argument", remedy)
-        item_id = target.create_item(data, key=key, **placement)
+        item_id = target.create_item(data, key=key, group=group, **placement)
         added = int(item_id is not None)
         news = f"Added item {item_id}." if added else f"Merged with the item of the key {key!r}."
+        if placement["replace"]:
+            news = f"Item {item_id} is now the one with the key {key!r}."
     elif key is not None:
         raise UsageError("--key would merge all lines into one item. Give the JSON as an argument.")
     elif sys.stdin.isatty():
         raise UsageError("There is nothing to add. Give JSON as an argument, or pipe in lines.")
     else:
-        added = target.create_items(_lines(target.codec), **placement)
+        group_of = None if group is None else lambda _: group
+        added = target.create_items(_lines(target.codec), group=group_of, **placement)
         news = f"Added {counted(added, 'item')}."
     if as_json:
         print_json({"added": added, "item_id": item_id})
@@ -64,41 +79,56 @@ def enqueue(
 @click.command()
 @click.argument("queue")
 @click.option("--state", type=click.Choice(STATES, case_sensitive=False), help="Only this state.")
+@click.option("--search", metavar="TEXT", help="Only with this in the payload, key or errors.")
+@click.option("--key", help="Only with this key.")
+@click.option("--group", help="Only of this group.")
 @click.option("--limit", default=PAGE, show_default=True, metavar="N", help="Of each state.")
 @click.option("--offset", default=0, metavar="N", help="Skip this many of each state.")
 @json_option
 @with_app
 def items(
-    locator: Locator, queue: str, state: State | None, limit: int, offset: int, as_json: bool
+    locator: Locator,
+    queue: str,
+    state: State | None,
+    limit: int,
+    offset: int,
+    as_json: bool,
+    **wanted: Any,
 ) -> None:
-    """List a queue's items: the next to run first, and the newest failures first."""
-    service = locator.service()
-    states = (state,) if state else listable_states(service, queue)
-    if not state and states != STATES:
-        state = "failed"
-        complain("Only failed items are listed, because this queue's backend cannot list others.")
-    pages = {
-        each: operations.items(
-            service, queue, each, limit=limit, offset=offset, preview=not as_json
-        )
-        for each in states
-    }
+    """List a queue's items: the next to run first. Ended ones and matches come newest first."""
+    service, pages = locator.service(), {}
+    for name in (names := operations.queue_names(service, queue)):
+        states = (state,) if state else listable_states(service, name)
+        if not state and states != STATES:
+            complain(f"Only failed items are listed: the backend of {name!r} lists no others.")
+        for each in states:
+            pages[name, each] = operations.items(
+                service, name, each, limit=limit, offset=offset, preview=not as_json, **wanted
+            )
     found = [item for page in pages.values() for item in page]
     if as_json:
         print_json(list(map(_as_json, found)))
     elif found:
-        print_table(
-            ("ID", "STATE", "SINCE OR UNTIL", "ATTEMPTS", "DATA", "LAST ERROR"),
-            [
-                (i.item_id, i.state, i.moment, i.attempts, i.json, i.error and headline(i.error))
-                for i in found
-            ],
-        )
+        headers = ("QUEUE", "ID", "STATE", "SINCE OR UNTIL", "ATTEMPTS", "DATA", "LAST ERROR")
+        rows = [
+            (
+                i.queue,
+                i.item_id,
+                i.state,
+                i.moment,
+                i.attempts,
+                i.json,
+                i.error and headline(i.error),
+            )
+            for i in found
+        ]
+        first = int(names == [queue])  # Only a pattern needs the column of queues.
+        print_table(headers[first:], [row[first:] for row in rows])
     else:
-        say(f"{queue!r} has no {f'{state} ' if state else ''}items{' that far' * bool(offset)}.")
-    for each, page in pages.items():
-        if page and len(page) == limit:
-            complain(f"For more: --state {each} --offset {offset + limit}")
+        kind = "matching " * any(wanted.values()) + f"{states[0]} " * (len(states) == 1)
+        say(f"{queue!r} has no {kind}items{' that far' * bool(offset)}.")
+    for each in dict.fromkeys(each for (_, each), page in pages.items() if 0 < len(page) == limit):
+        complain(f"For more: --state {each} --offset {offset + limit}")
 
 
 @click.command()
@@ -122,9 +152,19 @@ def show(locator: Locator, item_id: int, queue: str | None, as_json: bool) -> No
         "Priority": item.priority,
         "Key": item.key,
     }
+    rare = {
+        "Group": item.group,
+        "Deadline": item.deadline,
+        "Repeats": item.repeat,
+        "Progress": item.state != "done" and item.progress and f"{item.progress:.0%}",
+        "Message": item.message,
+    }
+    facts |= {label: value for label, value in rare.items() if value}
     for label, value in facts.items():
         say(f"{label + ':':15}{plain(shown(value), one_line=True)}")
     say(f"\n{indented(item.json)}")
+    if result := item.result_error or (item.result_json and indented(item.result_json)):
+        say(f"\nResult:\n{result}")
     for error in item.errors:
         say(f"\nAttempt {error.attempt}, {shown(error.at)}:\n{error.text}")
 
@@ -156,5 +196,6 @@ def _as_json(item: ItemInfo) -> dict[str, Any]:
         data = Codec().decode(item.json.encode())
     except PayloadError:
         data = item.json
-    fields = {name: value for name, value in vars(item).items() if name != "json"}
-    return fields | {"data": data, "error": item.error}
+    fields = {name: value for name, value in vars(item).items() if not name.endswith("json")}
+    result = item.result_json and Codec().decode(item.result_json.encode())
+    return fields | {"data": data, "result": result, "error": item.error}

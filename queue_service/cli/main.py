@@ -12,7 +12,7 @@ from queue_service.cli.common import SETTINGS, locator_options
     commands=[
         *(run.cron, run.run, admin.migrate, admin.schedules, admin.updatedb, batch.batch),
         *(status.status, status.health, web.web, items.enqueue, items.items, items.show),
-        *(repair.retry, repair.delete, repair.purge, repair.pause, repair.resume),
+        *(repair.retry, repair.cancel, repair.delete, repair.purge, repair.pause, repair.resume),
     ],
 )
 @click.version_option(package_name="queue-service")

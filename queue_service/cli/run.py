@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -143,8 +144,8 @@ def _supervise(
     finally:
         if not whole.forever:
             _print_problems(supervisor.report)
-    if verbose:
-        say(f"{_summary(supervisor.report)} in {monotonic() - began:.1f} s")
+        if verbose and (supervisor.report.started or not sys.exception()):
+            say(f"{_summary(supervisor.report)} in {monotonic() - began:.1f} s")
     return 0 if supervisor.report.ok or whole.forever else FAILED
 
 

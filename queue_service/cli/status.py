@@ -6,9 +6,10 @@ from functools import partial
 import click
 
 from queue_service import operations
+from queue_service.backends.records import KEPT_STATES, STATES
 from queue_service.cli.app import Locator
-from queue_service.cli.common import FAILED, duration, json_option, options, with_app
-from queue_service.cli.output import plain, print_json, print_table, say, shown
+from queue_service.cli.common import FAILED, UNREACHABLE, duration, json_option, options, with_app
+from queue_service.cli.output import complain, plain, print_json, print_table, say, shown
 from queue_service.operations.health_checks import DEFAULT_LIMIT
 
 _limit_option = partial(
@@ -26,18 +27,23 @@ health_options = options(
 @click.command()
 @json_option
 @with_app
-def status(locator: Locator, as_json: bool) -> None:
+def status(locator: Locator, as_json: bool) -> int:
     """Show each queue's counts, oldest wait and rate, and when cron last ran."""
     seen = operations.status(locator.service(), has_app=locator.has_app)
+    for error in seen.unreachable.values():
+        complain(f"Error: {error}")
+    code = UNREACHABLE if seen.unreachable else 0
     if as_json:
         print_json(seen)
-        return
+        return code
+    kept = [state for state in KEPT_STATES if any(getattr(q, state) for q in seen.queues)]
+    states = [state for state in STATES if state in kept or state not in KEPT_STATES]
     if seen.queues:
         print_table(
-            ("QUEUE", "WAITING", "DELAYED", "LEASED", "FAILED", "OLDEST WAIT", "DONE/MIN", "NOTE"),
+            ("QUEUE", *map(str.upper, states), "OLDEST WAIT", "DONE/MIN", "NOTE"),
             [
                 (
-                    *(queue.name, queue.waiting, queue.delayed, queue.leased, queue.failed),
+                    *(queue.name, *(getattr(queue, state) for state in states)),
                     *(queue.oldest_wait, queue.processed_per_minute, _note(queue)),
                 )
                 for queue in seen.queues
@@ -50,6 +56,7 @@ def status(locator: Locator, as_json: bool) -> None:
         say(f"Out of the runners' sight: {left.items:,} of {left.queue!r} in {left.database}")
     say(f"Last cron:        {_last(seen.last_cron, seen.now)}")
     say(f"Last queue-cron:  {_last(seen.last_queue_cron, seen.now)}")
+    return code
 
 
 @click.command()
@@ -65,7 +72,7 @@ def health(locator: Locator, max_silence: float, max_wait: float, as_json: bool)
         print_json({"ok": found.ok, "problems": found.problems})
     else:
         say("\n".join(plain(p.message, one_line=True) for p in found.problems) or "Healthy.")
-    return 0 if found.ok else FAILED
+    return UNREACHABLE if found.status.unreachable else 0 if found.ok else FAILED
 
 
 def _note(queue: operations.QueueStatus) -> str:

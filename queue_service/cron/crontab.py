@@ -12,7 +12,6 @@ from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.database import RUNNER_TIMEOUT
 from queue_service.backends.sql.hooks import HookState
 from queue_service.backends.sql.transaction import Transaction
-from queue_service.cron.schedule import Schedule, zone_of
 from queue_service.cron.triggers import CronTrigger, IntervalTrigger, Trigger
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.functions import TRANSACTIONAL, Function, examine
@@ -23,6 +22,7 @@ from queue_service.runner.claim import Claim, ServedQueue
 from queue_service.runner.dispatcher import Pool, QueueSpec
 from queue_service.runner.executor import Executor
 from queue_service.runner.report import Report
+from queue_service.schedule import Schedule, zone_of
 from queue_service.times import SECOND, Duration, from_stamp, seconds
 from queue_service.tracebacks import headline
 
@@ -65,8 +65,8 @@ class Hook(Executor):
     def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
         return self.call_function(self._function, claim, item, **self._arguments(item))
 
-    async def call_async(self, claim: Claim, item: ClaimedItem) -> None:
-        await await_user(self._function.call, **self._arguments(item))
+    async def call_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
+        return self.done(await await_user(self._function.call, **self._arguments(item)))
 
     def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
         if outcome.action in (Action.DONE, Action.COMMITTED):
@@ -121,9 +121,9 @@ class Hook(Executor):
 
 
 class Crontab:
-    def __init__(self, backend: SQLBackend, timezone: str | tzinfo) -> None:
+    def __init__(self, backend: SQLBackend, zone: tzinfo) -> None:
         self._backend, self._database = backend, backend.database
-        self._zone = zone_of(timezone)
+        self._zone = zone
         self.hooks: dict[str, Hook] = {}
 
     def add(

@@ -8,7 +8,7 @@ import hashlib
 from datetime import datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
-from queue_service.cron.schedule import Schedule
+from queue_service.schedule import Schedule
 from queue_service.times import MINUTE, from_stamp, micros, to_stamp
 
 

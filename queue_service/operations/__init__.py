@@ -1,11 +1,12 @@
 """Looking at a service and repairing it. The commands and the web app are built on these."""
 
-from queue_service.operations.contents import delete, items, retry, show
+from queue_service.operations.contents import cancel, delete, items, retry, show
 from queue_service.operations.health_checks import Health, Problem, health
 from queue_service.operations.overview import (
     Period,
     QueueStatus,
     Status,
+    queue_names,
     queue_status,
     status,
     throughput,
@@ -17,9 +18,11 @@ __all__ = [
     "Problem",
     "QueueStatus",
     "Status",
+    "cancel",
     "delete",
     "health",
     "items",
+    "queue_names",
     "queue_status",
     "retry",
     "show",

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from queue_service.backends.base import Backend, Feature
-from queue_service.backends.records import RESERVED, STATES, State
+from queue_service.backends.records import QUEUED_STATES, RESERVED, STATES, State
 from queue_service.backends.subclass import backend_for_operations
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.item import ItemInfo
+from queue_service.queues.item_options import checked_filter
 from queue_service.queues.names import check_integer
 from queue_service.queues.queue import Queue, pages_of
 from queue_service.service import QueueService
@@ -31,26 +32,33 @@ def items(
     limit: int = PAGE,
     offset: int = 0,
     preview: bool = False,
+    key: str | None = None,
+    group: str | None = None,
+    search: str | None = None,
 ) -> list[ItemInfo]:
-    """A page of items in about the order in which they will run or, if failed, newest first.
+    """A page of items in about the order in which they will run or, if ended, newest first.
 
-    With `preview`, long payloads are cut.
+    With `preview`, long payloads are cut. The last three options are those of `find_items`.
     """
-    if state not in STATES:
-        raise UsageError(f"state is {state!r}: give one of {', '.join(STATES)}.")
+    wanted = checked_filter(key, group, search, state)
     check_integer(limit, "limit", 0)
     check_integer(offset, "offset", 0)
     source = service.queue(queue)
-    ids = _backend(source).list_ids(source.name, state, limit, offset)
-    found = _backend(source).get_items(ids, PREVIEW if preview else None)
-    return [ItemInfo.of(stored, source.codec) for stored in found if stored.state == state]
+    backend = _backend(source)
+    if (key, group, search) == (None, None, None):
+        ids = backend.list_ids(source.name, state, limit, offset)
+    else:
+        backend.require(Feature.FIND, source.name)
+        ids = backend.find_ids(source.name, wanted, min(offset + limit, 2**62))[offset:]
+    found = backend.get_items(ids, PREVIEW if preview else None)
+    return [source.describe(stored) for stored in found if stored.state == state]
 
 
 def show(service: QueueService, item_id: int, *, queue: str | None = None) -> ItemInfo:
     """One item in any state. `queue` is needed only if two databases both have the id."""
     (owner,) = _locate(service, [item_id], queue)
     for stored in _backend(owner).get_items([item_id]):
-        return ItemInfo.of(stored, owner.codec)
+        return owner.describe(stored)
     raise _not_found([item_id], queue, [_backend(owner)])
 
 
@@ -62,6 +70,16 @@ def retry(service: QueueService, *ids: int, queue: str | None = None) -> int:
             if state != "failed":
                 raise UsageError(f"Item {item_id} is {state}, and only a failed item is retried.")
     return sum(owner.retry_failed(*states) for owner, states in by_queue.items())
+
+
+def cancel(service: QueueService, *ids: int, queue: str | None = None) -> int:
+    """Cancel items that have not ended. If any id is not such an item's, none is cancelled."""
+    by_queue = _locate(service, ids, queue)
+    for states in by_queue.values():
+        for item_id, state in states.items():
+            if state not in QUEUED_STATES:
+                raise UsageError(f"Item {item_id} is {state} already, so it cannot be cancelled.")
+    return sum(owner.cancel_item(item_id) for owner, held in by_queue.items() for item_id in held)
 
 
 def delete(service: QueueService, *ids: int, queue: str | None = None) -> int:
@@ -113,7 +131,7 @@ def _backend(queue: Queue[Any]) -> Backend:
 def _not_found(ids: list[int], queue: str | None, backends: list[Backend]) -> NotFoundError:
     named = ", ".join(map(str, ids[:10])) + ", ..." * (len(ids) > 10)
     place = "" if queue is None else f" in {queue!r}"
-    message = f"There is no item {named}{place}. An item is gone once it is done."
+    message = f"There is no item {named}{place}. A done item is kept only for its worker's keep."
     for backend in (each for each in backends if Feature.LISTING not in each.features):
         message += f" In {backend}, only a failed item is sure to be found by its id."
     return NotFoundError(message)

@@ -45,6 +45,7 @@ def health(
     seen = status(service, has_app=has_app)
     errors = _last_errors(service, seen, has_app)
     problems = [
+        *(Problem("unreachable", *outage) for outage in seen.unreachable.items()),
         *_silence(seen, silence, has_hooks=bool(errors)),
         *_overdue(service, seen, silence),
         *(

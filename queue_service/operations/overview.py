@@ -6,8 +6,9 @@ from typing import Any
 
 from queue_service.backends.base import Backend
 from queue_service.backends.records import HOOK_QUEUES, KEPT_MINUTES, RESERVED, QueueCounts, Totals
+from queue_service.errors import DatabaseUnavailable, NotFoundError
 from queue_service.queues.item import Stats
-from queue_service.queues.names import check_integer
+from queue_service.queues.names import check_integer, matching
 from queue_service.queues.queue import Queue
 from queue_service.service import QueueService
 from queue_service.times import MINUTE, from_stamp
@@ -44,6 +45,8 @@ class Status:
     #: For each hook whose tick is fired but not started, how long that tick has waited.
     waiting_ticks: dict[str, timedelta]
     stranded: list[Stranded]
+    #: The error of each other backend that is away. Its queues are missing from `queues`.
+    unreachable: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -88,10 +91,17 @@ def status(service: QueueService, *, has_app: bool = True) -> Status:
 
     `has_app=False` says that the service is only a URL, so its lack of workers means nothing.
     """
-    readings = {backend: _Reading(backend) for backend in service.registry.backends}
+    readings: dict[Backend, _Reading] = {service.backend: _Reading(service.backend)}
+    unreachable = {}
+    for backend in service.registry.backends[1:]:
+        try:
+            readings[backend] = _Reading(backend)
+        except DatabaseUnavailable as error:
+            unreachable[str(backend)] = str(error)
     names = {name for reading in readings.values() for name in reading.counts}
     names.update(service.registry.workers)
     queues = [service.queue(name) for name in sorted(names) if not name.startswith(RESERVED)]
+    queues = [queue for queue in queues if queue.backend in readings]
     own, runs = readings[service.backend], service.backend.last_runs()
     return Status(
         now=from_stamp(own.now),
@@ -109,7 +119,17 @@ def status(service: QueueService, *, has_app: bool = True) -> Status:
             for backend, reading in readings.items()
             if backend is not queue.backend and (left := reading.of(queue.name).queued)
         ],
+        unreachable=unreachable,
     )
+
+
+def queue_names(service: QueueService, pattern: str) -> list[str]:
+    """The known queues that match a pattern such as `mail.*`. Other text is one queue's name."""
+    if {"*", "?"}.isdisjoint(pattern):
+        return [pattern]
+    if names := matching(pattern, [queue.name for queue in status(service).queues]):
+        return names
+    raise NotFoundError(f"No queue matches {pattern!r}. `queue-service status` lists them.")
 
 
 def queue_status(service: QueueService, name: str, *, has_app: bool = True) -> QueueStatus:

@@ -10,6 +10,9 @@ MOMENTS: dict[State, str] = {
     "delayed": "Due",
     "leased": "Lease ends",
     "failed": "Failed",
+    "done": "Done",
+    "cancelled": "Cancelled",
+    "expired": "Expired",
 }
 
 

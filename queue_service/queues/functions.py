@@ -106,9 +106,15 @@ def examine(call: Callable[..., Any], offered: Collection[str], *, takes_data: b
                 f"{name} has a parameter {parameter.name!r} that nothing would fill. Give it a"
                 f" default, or use one of these by name: {', '.join(offered)}."
             )
-    if function.is_async and function.transactional:
-        raise UsageError(f"{name} is async, so it cannot take a session or connection. Use def.")
+    refuse_async_transaction(function)
     return function
+
+
+def refuse_async_transaction(function: Function) -> None:
+    if function.is_async and function.transactional:
+        raise UsageError(
+            f"{function.name} is async, so it cannot take a session or connection. Use def."
+        )
 
 
 def require_one_argument(call: Callable[..., Any], complaint: str) -> None:

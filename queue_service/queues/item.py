@@ -1,17 +1,47 @@
 """What a queue hands out and tells about its items."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from queue_service.backends.records import FOREVER, ClaimedItem, QueueCounts, State, StoredItem
-from queue_service.errors import PayloadError
+from queue_service.backends.records import (
+    FOREVER,
+    QUEUED_STATES,
+    ClaimedItem,
+    Progress,
+    QueueCounts,
+    State,
+    StoredItem,
+)
+from queue_service.errors import PayloadError, UsageError
 from queue_service.queues.payloads import Codec
 from queue_service.times import from_stamp
 
 T = TypeVar("T")
 
+#: A report is stored, and a cancel is noticed, about this many seconds after it is made at most.
+CHECK_INTERVAL = 0.4
+#: A stored result that starts with this is the reason why the value could not be stored.
+NOT_STORED = b"!"
 _ANY_JSON = Codec()
+
+
+class Lease(Protocol):
+    """Whoever holds a running item: a runner's claim, or a claim by hand."""
+
+    def report(self, item_id: int, progress: Progress) -> None: ...
+
+    def is_cancelled(self, item_id: int) -> bool: ...
+
+
+def checked_progress(progress: float, message: object) -> Progress:
+    """A sum of fractions may come to a little over 1, which is no mistake."""
+    try:
+        if 0 <= progress <= 1.000001:
+            return min(float(progress), 1.0), str(message)
+    except TypeError:
+        pass
+    raise UsageError(f"progress is {progress!r:.80}: give a number from 0 to 1.")
 
 
 @dataclass
@@ -27,11 +57,29 @@ class Item(Generic[T]):
     queue: str = ""
     #: Proves that the lease is this holder's.
     token: int = field(default=0, repr=False)
+    lease: Lease | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as one that is sent to another process, does without the lease's holder."""
+        return vars(self) | {"lease": None}
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the work should stop, because the item was cancelled or is no longer ours."""
+        return self.lease is not None and self.lease.is_cancelled(self.item_id)
+
+    def report(self, progress: float, message: str = "") -> None:
+        """Show how far the work is, from 0 to 1. It is cheap enough to call in a tight loop."""
+        if self.lease is None:
+            raise UsageError("This item is not leased from a backend that supports item.report.")
+        self.lease.report(self.item_id, checked_progress(progress, message))
 
     @classmethod
-    def of(cls, item: ClaimedItem, data: T, queue: str, token: int, expire: int) -> Self:
+    def of(
+        cls, item: ClaimedItem, data: T, queue: str, token: int, expire: int, lease: Lease
+    ) -> Self:
         moments = from_stamp(item.created), from_stamp(expire)
-        return cls(item.id, data, *moments, item.attempts + 1, item.key, queue, token)
+        return cls(item.id, data, *moments, item.attempts + 1, item.key, queue, token, lease)
 
 
 @dataclass(frozen=True)
@@ -60,9 +108,22 @@ class ItemInfo:
     attempts: int
     key: str | None
     created: datetime
-    #: When it fell due, will be due, loses its lease or failed, according to its state.
+    #: When it fell due, will be due, loses its lease or ended, according to its state.
     moment: datetime
     errors: list[AttemptError]
+    due: datetime
+    ended: datetime | None
+    group: str | None
+    deadline: datetime | None
+    #: The crontab expression of a repeating item.
+    repeat: str | None
+    #: The latest `item.report`. A done item's progress is 1.
+    progress: float
+    message: str
+    #: What the worker returned or, if that could not be stored or read, the reason.
+    result: Any
+    result_error: str | None
+    result_json: str | None
 
     @property
     def error(self) -> str | None:
@@ -70,7 +131,9 @@ class ItemInfo:
         return self.errors[-1].text if self.errors else None
 
     @classmethod
-    def of(cls, stored: StoredItem, codec: Codec = _ANY_JSON) -> Self:
+    def of(cls, stored: StoredItem, codec: Codec = _ANY_JSON, results: Codec = _ANY_JSON) -> Self:
+        progress, message = stored.progress or (0.0, "")
+        result, result_error = _read_result(stored.result, results)
         payload = stored.payload
         text = payload.decode(errors="replace") + "…" * (len(payload) < stored.size)
         return cls(
@@ -88,6 +151,16 @@ class ItemInfo:
                 AttemptError(error.attempt, from_stamp(error.moment), error.text)
                 for error in stored.errors
             ],
+            due=from_stamp(stored.due or stored.created),
+            ended=None if stored.state in QUEUED_STATES else from_stamp(stored.moment),
+            group=stored.group,
+            deadline=None if stored.deadline is None else from_stamp(stored.deadline),
+            repeat=stored.repeat.expression if stored.repeat else None,
+            progress=1.0 if stored.state == "done" else progress,
+            message=message,
+            result=result,
+            result_error=result_error,
+            result_json=stored.result.decode() if stored.result and not result_error else None,
         )
 
 
@@ -102,6 +175,11 @@ class Stats:
     paused: bool
     #: When the pause ends, or None if it has no end.
     paused_until: datetime | None
+    _: KW_ONLY
+    #: The items that have ended so, and are still kept.
+    done: int = 0
+    cancelled: int = 0
+    expired: int = 0
 
     @classmethod
     def of(cls, counts: QueueCounts, now: int) -> Self:
@@ -111,7 +189,21 @@ class Stats:
             oldest_wait=None if due is None else timedelta(microseconds=max(0, now - due)),
             paused=until > now,
             paused_until=from_stamp(until) if now < until < FOREVER else None,
+            done=counts.done,
+            cancelled=counts.cancelled,
+            expired=counts.expired,
         )
+
+
+def _read_result(stored: bytes | None, codec: Codec) -> tuple[Any, str | None]:
+    if stored is None:
+        return None, None
+    if stored.startswith(NOT_STORED):
+        return None, stored.removeprefix(NOT_STORED).decode(errors="replace")
+    try:
+        return codec.decode(stored, "The result"), None
+    except PayloadError as error:
+        return None, str(error)
 
 
 def _best_reading(payload: bytes, codec: Codec, text: str) -> Any:

@@ -1,5 +1,7 @@
 """Checks of names, keys and numbers, so that every database stores them as they are given."""
 
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from typing import Any
 
 from queue_service.backends.records import RESERVED
@@ -16,10 +18,10 @@ def check_name(name: Any, what: str) -> str:
     return checked
 
 
-def check_key(key: Any) -> str:
+def check_key(key: Any, what: str = "The key") -> str:
     if type(key) is str and key.isascii() and 0 < len(key) <= LONGEST_KEY and "\0" not in key:
         return key
-    return _check_text(key, "The key", LONGEST_KEY)
+    return _check_text(key, what, LONGEST_KEY)
 
 
 def check_integer(value: Any, what: str, least: int, most: int = 2**63 - 1) -> int:
@@ -39,3 +41,8 @@ def _check_text(text: Any, what: str, longest: int) -> str:
     if "\0" in text or text.encode(errors="replace").decode() != text:
         raise UsageError(f"{what} {text!r} holds a NUL or a lone surrogate. Remove it.")
     return str.__str__(text)  # the plain value of an enum member
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """The names that match a pattern such as `mail.*`. A name that is there stands for itself."""
+    return [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]

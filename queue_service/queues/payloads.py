@@ -16,9 +16,6 @@ DEFAULT_LIMIT = 2**20
 DEEPEST = 200
 _TOO_DEEP = f"it is nested more than {DEEPEST} levels deep"
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b'[]{}"'))
-_REMEDY = (
-    "Use JSON values (string keys, finite numbers), or give the queue a type that describes it."
-)
 _ABSENT = object()
 
 
@@ -45,6 +42,10 @@ _encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
 class Codec:
     """Encodes and decodes the payloads of one type."""
 
+    remedy = (
+        "Use JSON values (string keys, finite numbers), or give the queue a type that describes it."
+    )
+
     def __init__(self, kind: Any = None, limit: int = DEFAULT_LIMIT) -> None:
         self.kind = Any if kind is None else kind
         self.limit = limit
@@ -52,7 +53,8 @@ class Codec:
             decoder = msgspec.json.Decoder(self.kind, dec_hook=_decode_other)
         except (TypeError, NameError) as error:
             raise UsageError(f"Payloads cannot have the type {kind!r}: {error}.") from None
-        self._decode: Callable[[bytes], Any] = decoder.decode
+        #: Like `decode`, but it raises whatever the decoder does.
+        self.parse: Callable[[bytes], Any] = decoder.decode
 
     def encode(self, value: Any, place: str | int = "data") -> bytes:
         """`place` names the value in errors. A number is its index among many."""
@@ -60,7 +62,7 @@ class Codec:
             payload = _encode(value)
             size = len(payload)
             fits = size <= self.limit and (size <= 2 * DEEPEST or not _is_too_deep(payload))
-            if fits and (self._decode(payload) == value) is True:
+            if fits and (self.parse(payload) == value) is True:
                 return payload
         except Exception:
             pass
@@ -68,10 +70,10 @@ class Codec:
 
     def decode(self, payload: bytes, place: str = "data") -> Any:
         try:
-            return self._decode(payload)
+            return self.parse(payload)
         except Exception as error:
             raise PayloadError(
-                f"The payload cannot be read as {self._kind_name()}: {_reason(error, place)}."
+                f"The payload cannot be read as {self.kind_name()}: {_reason(error, place)}."
             ) from None
 
     def _encode_with_care(self, value: Any, place: str) -> bytes:
@@ -79,7 +81,9 @@ class Codec:
             payload = _encode(value)
         except Exception as error:
             where = _first_unencodable(value, place)
-            raise PayloadError(f"{where} cannot be stored: {_reason(error)}. {_REMEDY}") from None
+            raise PayloadError(
+                f"{where} cannot be stored: {_reason(error)}. {self.remedy}"
+            ) from None
         if len(payload) > self.limit:
             raise PayloadError(
                 f"{place} takes {len(payload):,} bytes, and the limit is {self.limit:,}. Store it"
@@ -88,16 +92,16 @@ class Codec:
         if _is_too_deep(payload):
             raise PayloadError(f"{place} cannot be stored: {_TOO_DEEP}. Flatten it.")
         try:
-            change = _first_change(value, self._decode(payload), place)
+            change = _first_change(value, self.parse(payload), place)
         except Exception as error:
             raise PayloadError(
-                f"{place} does not fit {self._kind_name()}: {_reason(error, place)}."
+                f"{place} does not fit {self.kind_name()}: {_reason(error, place)}."
             ) from None
         if change:
-            raise PayloadError(f"{change}. {_REMEDY}")
+            raise PayloadError(f"{change}. {self.remedy}")
         return payload
 
-    def _kind_name(self) -> str:
+    def kind_name(self) -> str:
         if self.kind is Any:
             return "JSON"
         return self.kind.__name__ if isinstance(self.kind, type) else str(self.kind)

@@ -1,51 +1,71 @@
 """The Queue API."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import tzinfo
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, Unpack
 
 from queue_service.backends.base import Backend, Feature
 from queue_service.backends.records import (
     DONE,
+    QUEUED_STATES,
     Action,
     Change,
     ClaimRequest,
     Limits,
+    NewItems,
     Outcome,
     Placement,
     QueueCounts,
+    State,
+    StoredItem,
 )
-from queue_service.errors import PayloadError, UsageError
+from queue_service.backends.subclass import backend_for_operations
+from queue_service.errors import NotFoundError, PayloadError, UsageError
 from queue_service.queues.item import Item, ItemInfo, Stats
+from queue_service.queues.item_options import (
+    ItemOptions,
+    ItemsOptions,
+    checked_filter,
+    placement_of,
+)
+from queue_service.queues.manual_lease import ManualLease
 from queue_service.queues.names import check_integer, check_key
 from queue_service.queues.payloads import Codec
+from queue_service.queues.results import pauses, result_of
 from queue_service.queues.spool import Spool
-from queue_service.times import Duration, aware, from_stamp, micros, seconds, to_stamp
+from queue_service.times import Duration, from_stamp, micros, seconds
 from queue_service.tracebacks import storable
 
-if TYPE_CHECKING:
-    from sqlalchemy import Connection
-    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
-    from sqlalchemy.orm import Session
-
 T = TypeVar("T")
+R = TypeVar("R")
 
 DEFAULT_LEASE_TIME = 30
 #: A backend is asked about this many items at a time, so that none of its calls takes long.
 IDS_AT_ONCE = 1000
-_AT_ONCE = Placement()
+_FEATURES = {feature.value: feature for feature in Feature}
+
+
+class WorkerSettings(NamedTuple):
+    """What a queue needs to know of its worker, if it has one."""
+
+    limits: Limits = Limits()
+    #: The seconds for which done items are kept.
+    keep: float = 0
+    results: Codec = Codec()
 
 
 class Settings(Protocol):
     """What a queue looks up at each use, because its worker may be registered later."""
 
+    zone: tzinfo
+
     def backend_of(self, name: str) -> Backend: ...
 
-    def limits_of(self, name: str) -> Limits: ...
+    def worker_settings(self, name: str) -> WorkerSettings: ...
 
 
 class Queue(Generic[T]):
@@ -74,58 +94,94 @@ class Queue(Generic[T]):
 
     # Enqueueing
 
-    def create_item(
-        self,
-        data: T,
-        *,
-        delay: Duration | None = None,
-        at: datetime | None = None,
-        priority: int = 0,
-        key: str | None = None,
-        connection: Connection | Session | None = None,
-    ) -> int | None:
-        """Add an item and return its id, or None if an unstarted item has the same `key`."""
-        payload, placement = self.codec.encode(data), _placement(delay, at, priority)
-        key = None if key is None else check_key(key)
-        return self._backend_for(key, connection).add_one(
-            self.name, payload, key, placement, connection
-        )
+    def create_item(self, data: T, **options: Unpack[ItemOptions]) -> int | None:
+        """Add an item and return its id, or None if it was merged with one that has its `key`."""
+        payload, connection = self.codec.encode(data), options.get("connection")
+        if not options:
+            return self._settings.backend_of(self.name).add_plain(self.name, payload, None)
+        backend, placement = self._check(options)
+        key, group = options.get("key"), options.get("group")
+        if key is None and group is None and not any(placement[:-1]):
+            return backend.add_plain(self.name, payload, connection)
+        keys = None if key is None else [check_key(key)]
+        new = NewItems([payload], keys, None if group is None else [check_key(group, "The group")])
+        return backend.add(self.name, [new], placement, connection).item_id
 
-    def create_items(
-        self,
-        items: Iterable[T],
-        *,
-        delay: Duration | None = None,
-        at: datetime | None = None,
-        priority: int = 0,
-        key: Callable[[T], str | None] | None = None,
-        connection: Connection | Session | None = None,
-    ) -> int:
+    def create_items(self, items: Iterable[T], **options: Unpack[ItemsOptions[T]]) -> int:
         """Add all of `items` or none, and return how many were not merged by their key."""
-        placement = _placement(delay, at, priority)
-        backend = self._backend_for(key, connection)
-        with Spool(items, self.codec, key) as new:
+        (backend, placement), connection = self._check(options), options.get("connection")
+        with Spool(items, self.codec, options.get("key"), options.get("group"), placement) as new:
             return backend.add(self.name, new, placement, connection).number if new else 0
 
-    async def acreate_item(
-        self, data: T, *, connection: AsyncConnection | AsyncSession | None = None, **options: Any
-    ) -> int | None:
-        """`create_item`, without blocking the event loop."""
-        return await self.backend.call_from_async(
-            partial(self.create_item, data, **options), connection
+    def cancel_item(
+        self, item_id: int | None = None, *, key: str | None = None, connection: Any = None
+    ) -> int:
+        """Cancel the item with this id, or those with this key. Return how many there were."""
+        if (item_id is None) == (key is None):
+            raise UsageError("cancel_item needs an item's id or a key. Give one of them.")
+        target = check_key(key) if item_id is None else check_integer(item_id, "The item id", 0)
+        return self._with(Feature.CANCEL).cancel(self.name, target, self._worker.keep, connection)
+
+    # One item
+
+    def get_item(self, item_id: int) -> ItemInfo:
+        """Look at an item in any state, for as long as it is kept."""
+        ids = [check_integer(item_id, "The item id", 0)]
+        for stored in backend_for_operations(self, Queue).get_items(ids):
+            if stored.queue == self.name:
+                return self.describe(stored)
+        raise NotFoundError(
+            f"{self.name!r} has no item {item_id}. A done item is kept only for its worker's keep."
         )
 
-    async def acreate_items(
+    def find_items(
         self,
-        items: Iterable[T],
         *,
-        connection: AsyncConnection | AsyncSession | None = None,
-        **options: Any,
+        key: str | None = None,
+        group: str | None = None,
+        search: str | None = None,
+        state: State | None = None,
+        limit: int = 50,
+    ) -> list[ItemInfo]:
+        """List the newest items that match. `search` is text in the payload, key or errors."""
+        wanted = checked_filter(key, group, search, state)
+        ids = self._with(Feature.FIND).find_ids(self.name, wanted, check_integer(limit, "limit", 0))
+        found = (stored for page in pages_of(ids) for stored in self.backend.get_items(page))
+        return [self.describe(stored) for stored in found if state in (None, stored.state)]
+
+    def get_result(self, item_id: int, timeout: Duration | None = 0) -> Any:
+        """Return what the item's worker returned, after waiting up to `timeout` for its end."""
+        for pause in pauses(timeout):
+            time.sleep(pause)
+            if item := self._ended(item_id):
+                return result_of(item)
+        raise self._unfinished(item_id)
+
+    # The async forms. With a `connection`, they run on it. Without one, they use a thread.
+
+    async def acreate_item(self, data: T, **options: Unpack[ItemOptions]) -> int | None:
+        return await self._async(partial(self.create_item, data), **options)
+
+    async def acreate_items(self, items: Iterable[T], **options: Unpack[ItemsOptions[T]]) -> int:
+        return await self._async(partial(self.create_items, items), **options)
+
+    async def acancel_item(
+        self, item_id: int | None = None, *, key: str | None = None, connection: Any = None
     ) -> int:
-        """`create_items`, without blocking the event loop."""
-        return await self.backend.call_from_async(
-            partial(self.create_items, items, **options), connection
-        )
+        return await self._async(partial(self.cancel_item, item_id), connection, key=key)
+
+    async def aget_item(self, item_id: int) -> ItemInfo:
+        return await asyncio.to_thread(self.get_item, item_id)
+
+    async def afind_items(self, **options: Any) -> list[ItemInfo]:
+        return await asyncio.to_thread(partial(self.find_items, **options))
+
+    async def aget_result(self, item_id: int, timeout: Duration | None = 0) -> Any:
+        for pause in pauses(timeout):
+            await asyncio.sleep(pause)
+            if item := await asyncio.to_thread(self._ended, item_id):
+                return result_of(item)
+        raise self._unfinished(item_id)
 
     # Claiming by hand
 
@@ -137,18 +193,20 @@ class Queue(Generic[T]):
         """Lease up to `limit` items. One that cannot be decoded is kept as failed instead."""
         check_integer(limit, "limit", 0)
         length = seconds(lease_time, "lease_time", positive=True)
-        backend, limits = self.backend, self._settings.limits_of(self.name)
+        backend, (limits, keep, _) = self.backend, self._worker
         claimed: list[Item[T]] = []
         while wanted := min(limit - len(claimed), IDS_AT_ONCE):
-            result = backend.claim(ClaimRequest(self.name, wanted, lambda _: length, limits, True))
+            request = ClaimRequest(self.name, wanted, lambda _: length, limits, True, keep=keep)
+            result = backend.claim(request)
+            token, lease = result.token, ManualLease(backend, self.name, result.token)
             for item in result.items:
                 try:
                     data = self.codec.decode(item.payload)
                 except PayloadError as error:
                     failure = Outcome(Action.FAIL, None, storable(str(error)), item.attempts + 1)
-                    backend.record([Change(self.name, result.token, [item.id], failure)])
+                    backend.record([Change(self.name, token, [item.id], failure)])
                 else:
-                    claimed.append(Item.of(item, data, self.name, result.token, result.expire))
+                    claimed.append(Item.of(item, data, self.name, token, result.expire, lease))
             if not result.more:
                 break
         return claimed
@@ -187,7 +245,7 @@ class Queue(Generic[T]):
         """List the failed items, oldest first, with each attempt's error."""
         most = None if limit is None else check_integer(limit, "limit", 0)
         pages = map(self.backend.get_items, self._failed_ids((), most))
-        return [ItemInfo.of(stored, self.codec) for page in pages for stored in page]
+        return [self.describe(stored) for page in pages for stored in page]
 
     def retry_failed(self, *ids: int) -> int:
         """Queue these failed items again, or all of them, with fresh attempts. Returns how many."""
@@ -209,17 +267,44 @@ class Queue(Generic[T]):
     def resume(self) -> None:
         self.backend.pause(self.name, 0)
 
-    def _backend_for(self, key: object, connection: object) -> Backend:
-        backend = self._settings.backend_of(self.name)
-        if key is not None:
-            backend.require(Feature.KEY, self.name)
-        if connection is not None:
-            backend.require(Feature.CONNECTION, self.name)
-        return backend
+    def describe(self, stored: StoredItem) -> ItemInfo:
+        return ItemInfo.of(stored, self.codec, self._worker.results)
+
+    @property
+    def _worker(self) -> WorkerSettings:
+        return self._settings.worker_settings(self.name)
+
+    def _with(self, feature: Feature) -> Backend:
+        backend_for_operations(self, Queue).require(feature, self.name)
+        return self.backend
+
+    def _check(self, options: Mapping[str, Any]) -> tuple[Backend, Placement]:
+        backend = self.backend
+        for name, value in options.items():
+            if name not in ItemOptions.__annotations__:
+                known = ", ".join(ItemOptions.__annotations__)
+                raise TypeError(f"An item has no option {name!r}. It has: {known}.")
+            if name in _FEATURES and value is not None and value is not False:
+                backend.require(_FEATURES[name], self.name)
+        return backend, placement_of(self._settings.zone, self._worker.keep, **options)
+
+    async def _async(self, call: Callable[..., R], connection: Any = None, **options: Any) -> R:
+        return await self.backend.call_from_async(partial(call, **options), connection)
+
+    def _ended(self, item_id: int) -> ItemInfo | None:
+        """While it waits, its payload is not read."""
+        found = self._with(Feature.RESULT).get_items([check_integer(item_id, "The item id", 0)], 0)
+        if any(stored.queue == self.name and stored.state in QUEUED_STATES for stored in found):
+            return None
+        item = self.get_item(item_id)
+        return item if item.ended else None
+
+    def _unfinished(self, item_id: int) -> TimeoutError:
+        return TimeoutError(f"Item {item_id} of {self.name!r} has not ended yet.")
 
     def _record(self, item: Item[T], outcome: Outcome) -> bool:
         change = Change(self.name, _claimed(item).token, [item.item_id], outcome)
-        return all(self.backend.record([change]))
+        return bool(self.backend.record([change._replace(keep=self._worker.keep)])[0].applied)
 
     def _failed_ids(self, given: Sequence[int], most: int | None = None) -> Iterator[list[int]]:
         """Yield the given ids, or else those of the queue's failed items, a page at a time."""
@@ -240,15 +325,3 @@ def _claimed(item: Any) -> Item[Any]:
     if not isinstance(item, Item):
         raise UsageError(f"item is {item!r:.80}: give an Item that claim_item returned.")
     return item
-
-
-def _placement(delay: Duration | None, at: datetime | None, priority: int) -> Placement:
-    if delay is None and at is None and type(priority) is int and priority == 0:
-        return _AT_ONCE
-    if delay is not None and at is not None:
-        raise UsageError("Both delay and at are given. Give one of them.")
-    return Placement(
-        check_integer(priority, "priority", -(2**31), 2**31 - 1),
-        0 if delay is None else micros(seconds(delay, "delay")),
-        0 if at is None else to_stamp(aware(at, "at")),
-    )

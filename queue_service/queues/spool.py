@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import msgspec
 
-from queue_service.backends.records import ADD_BYTES, ADD_ITEMS, NewItems
+from queue_service.backends.records import ADD_BYTES, ADD_ITEMS, NewItems, Placement
 from queue_service.errors import SetupError, UsageError
 from queue_service.queues.names import check_key
 from queue_service.queues.payloads import Codec
@@ -23,15 +23,25 @@ _IN_MEMORY = 8 * 2**20
 
 
 class Spool:
-    def __init__(self, items: Iterable[Any], codec: Codec, key: KeyFunction | None) -> None:
+    def __init__(
+        self,
+        items: Iterable[Any],
+        codec: Codec,
+        key: KeyFunction | None,
+        group: KeyFunction | None,
+        placement: Placement,
+    ) -> None:
         if isinstance(items, str | bytes | bytearray | Mapping) or not _is_iterable(items):
             raise UsageError(
                 f"items is a {type(items).__name__}: give a list or another iterable of payloads,"
                 " or call create_item for one."
             )
-        if key is not None and not callable(key):
-            raise UsageError(f"key is {key!r}: for many items, give a function of the item.")
-        self._pieces = _pieces(iter(items), codec, key)
+        for name, given in (("key", key), ("group", group)):
+            if given is not None and not callable(given):
+                raise UsageError(
+                    f"{name} is {given!r}: for many items, give a function of the item."
+                )
+        self._pieces = _pieces(iter(items), codec, key, group, placement)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._lengths: list[int] = []
 
@@ -71,33 +81,42 @@ def _is_iterable(items: Any) -> bool:
     return hasattr(items, "__iter__") or hasattr(items, "__getitem__")
 
 
-def _pieces(items: Iterator[Any], codec: Codec, key: KeyFunction | None) -> Iterator[NewItems]:
+def _pieces(
+    items: Iterator[Any],
+    codec: Codec,
+    key: KeyFunction | None,
+    group: KeyFunction | None,
+    placement: Placement,
+) -> Iterator[NewItems]:
     payloads: list[bytes] = []
-    keys: list[str | None] = []
+    named: list[tuple[str | None, str | None, bytes]] = []
     size = 0
     for place, value in enumerate(items):
         payload = codec.encode(value, place)
         size += len(payload)
         if payloads and (size > ADD_BYTES or len(payloads) == ADD_ITEMS):
-            yield from _split(payloads, keys)
-            payloads, keys, size = [], [], len(payload)
+            yield from _split(payloads, named, placement)
+            payloads, named, size = [], [], len(payload)
         payloads.append(payload)
-        if key:
-            keys.append(None if (item_key := key(value)) is None else check_key(item_key))
+        if key or group:
+            its_key, its_group = key and key(value), group and group(value)
+            its_group = None if its_group is None else check_key(its_group, "The group")
+            named.append((None if its_key is None else check_key(its_key), its_group, payload))
     if payloads:
-        yield from _split(payloads, keys)
+        yield from _split(payloads, named, placement)
 
 
-def _split(payloads: list[bytes], keys: list[Any]) -> Iterator[NewItems]:
-    """Runs of items with keys and without, in order. Of twins, the first is kept."""
-    if not keys:
+def _split(payloads: list[bytes], named: list[Any], placement: Placement) -> Iterator[NewItems]:
+    """Yield runs of items that all have or all lack a key, and a group, in their order."""
+    if not named:
         yield NewItems(payloads)
-        return
-    for unkeyed, run in groupby(zip(keys, payloads, strict=True), lambda pair: pair[0] is None):
-        if unkeyed:
-            yield NewItems([payload for _, payload in run])
-        else:
-            distinct: dict[str, bytes] = {}
-            for key, payload in run:
-                distinct.setdefault(key, payload)
-            yield NewItems(list(distinct.values()), list(distinct))
+    for (no_key, no_group), run in groupby(named, lambda row: (row[0] is None, row[1] is None)):
+        rows = list(run)
+        if no_key and (placement.replace or placement.repeat):
+            raise UsageError("replace=True and repeat= need a key, but the key function gave None.")
+        if not no_key and len(by_key := {row[0]: row for row in rows}) < len(rows):
+            if not placement.replace:  # Of twins, the first is kept, and otherwise the last.
+                by_key |= {row[0]: row for row in reversed(rows)}
+            rows = list(by_key.values())
+        keys, groups, chosen = map(list, zip(*rows, strict=True))
+        yield NewItems(chosen, None if no_key else keys, None if no_group else groups)

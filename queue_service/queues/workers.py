@@ -14,7 +14,7 @@ from queue_service.errors import UsageError
 from queue_service.queues.functions import Function
 from queue_service.queues.item import Item
 from queue_service.queues.names import check_integer
-from queue_service.queues.queue import DEFAULT_LEASE_TIME, Queue
+from queue_service.queues.queue import DEFAULT_LEASE_TIME, Queue, WorkerSettings
 from queue_service.times import UNITS, Duration, micros, seconds
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class WorkerKeywords(HookKeywords, total=False):
     skip_on_cron: bool
     concurrency: int | None
     rate_limit: str | None
+    keep: Duration
 
 
 class WorkerOptions:
@@ -58,12 +59,14 @@ class WorkerOptions:
         skip_on_cron: bool = False,
         concurrency: int | None = None,
         rate_limit: str | None = None,
+        keep: Duration = 0,
     ) -> None:
         self.lease_time = seconds(lease_time, "lease_time", positive=True)
         self.timeout = seconds(timeout, "timeout", positive=True)
         self.max_attempts = check_integer(max_attempts, "max_attempts", 1)
         self.budget = None if budget is None else seconds(budget, "budget", positive=True)
         self._backoff = backoff if callable(backoff) else seconds(backoff, "backoff")
+        self.keep = seconds(keep, "keep")
         self.skip_on_cron = skip_on_cron
         self.limits = Limits(
             None if concurrency is None else check_integer(concurrency, "concurrency", 1),
@@ -84,6 +87,7 @@ class Worker:
     queue: Queue[Any]
     function: Function
     options: WorkerOptions
+    settings: WorkerSettings
     #: What runners go through if the queue is a subclass that does its own claiming.
     adapter: Backend | None
 

@@ -10,19 +10,28 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
-from queue_service.backends.base import Backend, WorkerTransaction
-from queue_service.backends.records import Action, ClaimedItem, ClaimResult, Outcome
+from queue_service.backends.base import Backend, Feature, WorkerTransaction
+from queue_service.backends.records import (
+    Action,
+    ClaimedItem,
+    ClaimResult,
+    Outcome,
+    Progress,
+    attempt_label,
+)
 from queue_service.errors import LeaseLost
+from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.queues.workers import WorkerOptions
 from queue_service.runner.dispatcher import CLAIM_TIME
 from queue_service.runner.process_health import ProcessHealth
 from queue_service.runner.retries import interrupted
 from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable, queue_hash
+from queue_service.tracebacks import storable
 
 W = TypeVar("W", bound=WorkerTransaction)
 
@@ -30,6 +39,8 @@ W = TypeVar("W", bound=WorkerTransaction)
 _SLOW = 0.25
 #: An async item is cancelled at its timeout. This many seconds later, we stop waiting for it.
 CANCEL_TIME = 1.0
+#: A change to an item that another transaction has locked is tried again after this many seconds.
+RETRY_LOCKED = 0.1
 
 
 class ServedQueue(NamedTuple):
@@ -45,7 +56,7 @@ class ServedQueue(NamedTuple):
 class PendingWrites:
     """What the backend has not yet been told about one claim."""
 
-    queue: str
+    queue: ServedQueue
     token: int
     #: The items that have ended, and the outcome of each.
     items: list[ClaimedItem]
@@ -57,15 +68,12 @@ class PendingWrites:
     running: ClaimedItem | None = None
     lease_time: float = 0
     is_final: bool = True
+    #: The latest reports of any of these items, by id.
+    reports: dict[int, Progress] = field(default_factory=dict)
 
 
 #: The claims that are running in this process, under any runner.
 _running: set["Claim"] = set()
-
-
-def attempt_label(token: int, item_id: int) -> int:
-    """The number by which another process can find this attempt's transaction on the server."""
-    return token ^ item_id
 
 
 def running_here(queue: ServedQueue) -> list["Claim"]:
@@ -100,6 +108,9 @@ class Claim:
         self._items, self._unstarted = items, deque(items)
         self._task: asyncio.Task[None] | None = None
         self._halted = self._abandoned = False
+        self._reports: dict[int, Progress] = {}
+        self._has_new_report, self._report_at = False, monotonic() + _SLOW
+        self._unwanted: set[int] = set()
         self._began, self._waited = monotonic(), 0.0
         self._budget_end = budget_end
         self._start_by = min(budget_end, result.asked_at + result.lease_time / 2)
@@ -152,6 +163,18 @@ class Claim:
     def use_task(self, task: asyncio.Task[None]) -> None:
         self._task = task
 
+    def report(self, item_id: int, progress: Progress) -> None:
+        if not self._reports:
+            self.queue.backend.require(Feature.REPORT, self.queue.name)
+        self._reports[item_id], self._has_new_report = progress, True
+
+    def last_report(self, item_id: int) -> Progress | None:
+        report = self._reports.get(item_id)
+        return report and (report[0], storable(report[1]))
+
+    def is_cancelled(self, item_id: int) -> bool:
+        return item_id in self._unwanted
+
     def excuse(self) -> None:
         """The interrupted item was only waiting for something that other items held."""
         self.cause = Cause.BYSTANDER
@@ -182,9 +205,12 @@ class Claim:
         task = self._task
         return task is not None and asyncio.current_task(task.get_loop()) is task
 
-    def overdue_by(self) -> float:
+    def running_for(self) -> float:
         started: float = self._status.started
-        return monotonic() - started - self.queue.options.timeout if self.item_id else -inf
+        return monotonic() - started if self.item_id else -inf
+
+    def overdue_by(self) -> float:
+        return self.running_for() - self.queue.options.timeout
 
     def postpone_timeout(self, length: float) -> None:
         self._status.started = min(self._status.started + length, monotonic())
@@ -212,26 +238,40 @@ class Claim:
     def write_at(self) -> float:
         """When the backend must next hear about this claim, unless it finishes before then."""
         gives_up_lease = self._abandoned and not (self.table.supervised or self.is_unleased)
-        return 0 if gives_up_lease else self._write_at
+        report_at = self._report_at if self._has_new_report and not self.is_unleased else inf
+        return 0 if gives_up_lease else min(self._write_at, report_at)
+
+    def note_unwanted(self, item_id: int, *, cancelled: bool) -> None:
+        """The running item was cancelled, or is no longer ours."""
+        if item_id not in self._unwanted:
+            self._unwanted.add(item_id)
+            if cancelled and self._task and self.item_id == item_id:
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     def pending_writes(self, *, is_final: bool) -> PendingWrites:
         """Take back what has not started, and say what to write. It can be asked again."""
         with suppress(IndexError):
             while self._unstarted.pop():
                 self._kept -= 1
+        self._has_new_report, self._report_at = False, monotonic() + CHECK_INTERVAL
         ended, cause, options = len(self.outcomes), self.cause, self.queue.options
         if is_final:
             self._kept = max(ended, self._recorded)
         elif cause and ended == self._kept:
             ended = max(ended - 1, self._recorded)  # Its outcome is replaced in the final writes.
         pending = PendingWrites(
-            self.queue.name,
+            self.queue,
             self.token,
             self._items[self._recorded : ended],
             self.outcomes[self._recorded : ended],
             self._items[self._kept : self._held],
             monotonic() - self._began,
             is_final=is_final,
+            reports={
+                item_id: report
+                for item_id in list(self._reports)
+                if (report := self.last_report(item_id))
+            },
         )
         if is_final:
             if cause and pending.items and pending.outcomes[-1].action is not Action.COMMITTED:
@@ -246,12 +286,17 @@ class Claim:
                 pending.running, pending.lease_time = item, self._status.lease_time
         return pending
 
-    def written(self, pending: PendingWrites, *, renewed_at: float | None) -> None:
-        """The backend has stored these writes. `renewed_at` is None if no lease was renewed."""
+    def written(self, pending: PendingWrites, *, renewed_at: float | None, is_locked: bool) -> None:
+        """The backend has stored these writes. `renewed_at` is None if no lease was renewed.
+
+        `is_locked` says that another transaction has kept us from the running item for now.
+        """
         self._recorded += len(pending.items)
         self._held -= len(pending.unstarted)
         if pending.is_final:
             self.table.remove(self._index)
+        elif is_locked:
+            self._write_at, self._has_new_report = monotonic() + RETRY_LOCKED, bool(self._reports)
         elif renewed_at is not None:
             self._note_renewal(renewed_at)
         else:

@@ -1,5 +1,6 @@
 """Takes one claimed item, calls the user's code, and returns the outcome. It stores nothing."""
 
+import asyncio
 import logging
 import threading
 from abc import ABC, abstractmethod
@@ -19,10 +20,11 @@ from queue_service.backends.records import (
     Outcome,
     Suspicion,
 )
-from queue_service.errors import LeaseLost, PayloadError, UsageError
+from queue_service.errors import ItemCancelled, LeaseLost, PayloadError, UsageError
 from queue_service.outcomes import Fail, Requeue, SuspendQueue, delay_of
 from queue_service.queues.functions import TRANSACTIONAL, Function
 from queue_service.queues.item import Item
+from queue_service.queues.results import encode_result
 from queue_service.queues.workers import Around, Worker
 from queue_service.runner.calls import await_user, call_user
 from queue_service.runner.claim import Claim, ServedQueue
@@ -57,17 +59,20 @@ class Executor(ABC):
         try:
             if item.suspicion == _DIED:
                 return self._after_crash(item)
-            await self.call_async(claim, item)
+            return await self.call_async(claim, item)
         except BaseException as error:
             return self._outcome_of(error, claim, item)
-        return DONE
 
     @abstractmethod
     def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
         """Do the item's work. Whatever this raises is turned into an outcome too."""
 
-    async def call_async(self, claim: Claim, item: ClaimedItem) -> None:
+    async def call_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
         raise NotImplementedError
+
+    def done(self, result: Any) -> Outcome:
+        """The outcome of an item whose function has returned this."""
+        return DONE
 
     @abstractmethod
     def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
@@ -81,22 +86,29 @@ class Executor(ABC):
     ) -> Outcome:
         """Call it, in one transaction with the item's end if it declares a session."""
         if not function.transactional:
-            call_user(function.call, *args, **kwargs)
-            return DONE
-        name, backend, _, _ = self.queue
+            return self.done(call_user(function.call, *args, **kwargs))
+        name, backend, options, _ = self.queue
         with claim.begin(item.id, backend.begin) as transaction:
             for parameter in function.wants.intersection(TRANSACTIONAL):
                 kwargs[parameter] = getattr(transaction, parameter)
-            call_user(function.call, *args, **kwargs)
+            done = self.done(call_user(function.call, *args, **kwargs))
+            results = {item.id: done.result} if done.result else {}
+            changes = [Change(name, claim.token, [item.id], DONE, 0, options.keep, results)]
+            if options.keep and (report := claim.last_report(item.id)):
+                changes.insert(
+                    0, changes[0]._replace(outcome=Outcome(Action.REPORT, progress=report))
+                )
             # An item that wrote nothing ends with the other quick items, which saves a commit.
-            wrote = backend.commit(transaction, Change(name, claim.token, [item.id], DONE))
-            return COMMITTED if wrote else DONE
+            return COMMITTED if backend.commit(transaction, changes) else done
 
     def _after_crash(self, item: ClaimedItem) -> Outcome:
         return killed_its_process(self.queue.options, item, "ended or lost its lease")
 
     def _outcome_of(self, error: BaseException, claim: Claim, item: ClaimedItem) -> Outcome:
         kind: Any = type(error)  # An exception's own attributes, even `__class__`, may raise.
+        was_interrupted = issubclass(kind, asyncio.CancelledError) and claim.is_cancelled(item.id)
+        if was_interrupted or issubclass(kind, ItemCancelled):
+            return RELEASED  # The backend ends a cancelled item, whatever outcome it is given.
         if issubclass(kind, Fail):
             return Outcome(Action.FAIL, None, describe(error), item.attempts + 1)
         if issubclass(kind, Requeue):
@@ -133,20 +145,30 @@ class WorkerExecutor(Executor):
             QueueSpec(name, pool, options.budget, largest, code=function.identity),
         )
         self._function, self._around = function, around
-        self._decode = worker.queue.codec.decode
+        self._decode, self._results = worker.queue.codec.decode, worker.settings.results
+        #: A task's data is its keyword arguments.
+        self._is_task = function.data_parameter is None
 
     def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
         data = self._data(item)
         if not (self._function.wants or self._around):
-            call_user(self._function.call, data)
-            return DONE
-        with self._around_item(claim, item, data) as arguments:
-            return self.call_function(self._function, claim, item, data, **arguments)
+            call = self._function.call
+            result = call_user(call, **data) if self._is_task else call_user(call, data)
+            return DONE if result is None else self.done(result)
+        with self._around_item(claim, item, data) as supplied:
+            args, kwargs = ((), data | supplied) if self._is_task else ((data,), supplied)
+            return self.call_function(self._function, claim, item, *args, **kwargs)
 
-    async def call_async(self, claim: Claim, item: ClaimedItem) -> None:
+    async def call_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
         data = self._data(item)
-        with self._around_item(claim, item, data) as arguments:
-            await await_user(self._function.call, data, **arguments)
+        with self._around_item(claim, item, data) as supplied:
+            args, kwargs = ((), data | supplied) if self._is_task else ((data,), supplied)
+            return self.done(await await_user(self._function.call, *args, **kwargs))
+
+    def done(self, result: Any) -> Outcome:
+        if result is None or not self.queue.options.keep:
+            return DONE
+        return Outcome(Action.DONE, result=encode_result(self._results, result))
 
     def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
         if outcome.action in (Action.DONE, Action.COMMITTED):
@@ -170,7 +192,9 @@ class WorkerExecutor(Executor):
         if not (self._around or wants_item):
             yield {}
             return
-        public = item.original or Item.of(item, data, self.queue.name, claim.token, claim.expire)
+        public = item.original or Item.of(
+            item, data, self.queue.name, claim.token, claim.expire, claim
+        )
         with ExitStack() as stack:
             for around in self._around:
                 stack.enter_context(around(public))

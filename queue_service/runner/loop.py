@@ -17,14 +17,15 @@ from time import monotonic
 from typing import Any
 
 from queue_service.backends.base import Backend
-from queue_service.backends.records import ClaimRequest
+from queue_service.backends.records import ClaimRequest, Recorded
 from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
+from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.runner import watchdog
-from queue_service.runner.claim import Claim, PendingWrites, running_here
+from queue_service.runner.claim import RETRY_LOCKED, Claim, PendingWrites, running_here
 from queue_service.runner.dispatcher import Dispatcher, Grant
 from queue_service.runner.executor import Executor
 from queue_service.runner.options import HOOK_SLOTS, RunOptions
-from queue_service.runner.outage import Outage
+from queue_service.runner.outage import WAIT_FOR_LOCK, Outage
 from queue_service.runner.poller import SHORTEST_INTERVAL, Poller
 from queue_service.runner.process_health import ProcessHealth
 from queue_service.runner.recording import Recording
@@ -48,6 +49,11 @@ class _Source:
     names: dict[str, None]
     poller: Poller
     outage: Outage = field(default_factory=Outage)
+    #: Outcomes whose items another transaction had locked, and when to try them again.
+    postponed: list[PendingWrites] = field(default_factory=list)
+    retry_locked_at: float = 0
+    #: When to ask whether running items have been cancelled.
+    check_at: float = 0
 
 
 class Runner:
@@ -85,6 +91,7 @@ class Runner:
         self._unsent = {Milestone.RECOVERED, Milestone.QUEUES_OPEN}
         self._ended = threading.Event()
         self._report = Report()
+        self._locked_since = 0.0
         self._error: BaseException | None = None
 
     def run(self) -> Report:
@@ -163,6 +170,9 @@ class Runner:
             if monotonic() >= source.poller.due_at:
                 with self._surviving(source, writing=False):
                     self._poll(source)
+            if monotonic() >= source.check_at:
+                with self._surviving(source, writing=False):
+                    self._check_for_cancels(source)
         grants = [] if self._table.closed else self._dispatcher.plan(self._table.room)
         asked_for_items = False
         for source in self._reachable():
@@ -183,6 +193,17 @@ class Runner:
         if names:
             source.outage.end(writing=False)
 
+    def _check_for_cancels(self, source: _Source) -> None:
+        source.check_at = monotonic() + CHECK_INTERVAL
+        slow: dict[int, dict[int, Claim]] = {}
+        for claim in self._running():
+            item_id = claim.item_id
+            if claim.queue.name in source.names and item_id and claim.running_for() > 0.05:
+                slow.setdefault(claim.token, {})[item_id] = claim
+        for token, claims in slow.items():
+            for item_id, cancelled in source.backend.unwanted(token, list(claims)).items():
+                claims[item_id].note_unwanted(item_id, cancelled=cancelled)
+
     def _record_and_claim(self, source: _Source, grants: list[Grant]) -> None:
         began = monotonic()
         due = {
@@ -193,20 +214,23 @@ class Runner:
         writes = list(due.values())
         for name in self._orphans.keys() & source.names.keys():
             writes += recover(self._executors[name].queue, self._orphans[name])
+        retried = source.postponed if began >= source.retry_locked_at else []
         if writes and source.outage.is_lock:
             grants = []  # A lock on one queue must not hold up outcomes and renewals.
-        if not (writes or grants):
+        if not (writes or retried or grants):
             return
         for pending in writes:
             if pending.unstarted:
-                self._bookmarks.pop(pending.queue, None)
-        recording, requests = Recording(writes), list(map(self._request, grants))
+                self._bookmarks.pop(pending.queue.name, None)
+        recording, requests = Recording(writes + retried), list(map(self._request, grants))
         try:
-            matched, results = source.backend.record_and_claim(recording.changes, requests)
+            recorded, results = source.backend.record_and_claim(recording.changes, requests)
         except DatabaseError as error:
             if type(error) is not DatabaseError or len(source.names) == 1:
                 raise
-            self._separate(source, {each.queue for each in writes} | {g.queue for g in grants})
+            self._separate(
+                source, {change.queue for change in recording.changes} | {g.queue for g in grants}
+            )
             return
         source.outage.end(writing=True)
         fresh = []
@@ -218,8 +242,11 @@ class Runner:
             self._claims |= dict.fromkeys(claims, False)
             if claims:
                 fresh.append((executor, claims))
-        if writes:
-            self._after_recording(due, writes, recording, matched, began)
+        if later := recording.postponed(recorded):
+            source.retry_locked_at = began + RETRY_LOCKED
+        source.postponed = [each for each in source.postponed if not retried] + later
+        if writes or retried:
+            self._after_recording(due, writes, recording, recorded, began)
             for each in self._sources:
                 each.poller.poll_soon(busy=any(result.items for result in results))
         for executor, claims in fresh:
@@ -230,16 +257,21 @@ class Runner:
         here, limits = running_here(executor.queue), executor.queue.options.limits
         if limits.concurrency and (unleased := sum(claim.is_unleased for claim in here)):
             limits = limits._replace(concurrency=limits.concurrency - unleased)
+        postponed = (each for source in self._sources for each in source.postponed)
+        finished = [
+            item.id for each in postponed if each.queue.name == grant.queue for item in each.items
+        ]
         return ClaimRequest(
             grant.queue,
             grant.limit,
             executor.lease_time,
             limits,
             suspects=grant.suspects,
-            running=frozenset(claim.item_id for claim in here),
+            running=frozenset(claim.item_id for claim in here).union(finished),
             item_id=executor.item_id,
             starts_turn=grant.starts_turn,
             bookmark=self._bookmarks.get(grant.queue),
+            keep=executor.queue.options.keep,
         )
 
     def _after_recording(
@@ -247,21 +279,23 @@ class Runner:
         due: dict[Claim, PendingWrites],
         writes: list[PendingWrites],
         recording: Recording,
-        matched: list[int],
+        recorded: list[Recorded],
         began: float,
     ) -> None:
-        renewed = recording.renewed(matched)
+        renewals = recording.renewals(recorded)
         for claim, pending in due.items():
-            is_renewed = pending.running is not None and pending.running.id in renewed
-            claim.written(pending, renewed_at=began if is_renewed else None)
+            renewal = renewals[pending.running.id] if pending.running else Recorded(0)
+            renewed_at = began if renewal.applied else None
+            claim.written(pending, renewed_at=renewed_at, is_locked=bool(renewal.locked))
             if pending.unstarted:
-                self._dispatcher.returned(pending.queue, len(pending.unstarted))
+                self._dispatcher.returned(pending.queue.name, len(pending.unstarted))
             if pending.is_final:
                 del self._claims[claim]
-        report = recording.report(matched, self._executors)
+        report = recording.report(recorded, self._executors)
         for pending in writes:
-            self._orphans.pop(pending.queue, None)
-            report.add(Report(spent={pending.queue: self._dispatcher.spent(pending.queue)}))
+            self._orphans.pop(name := pending.queue.name, None)
+            started = len(pending.items) * self._executors[name].spec.counted
+            report.add(Report(started=started, spent={name: self._dispatcher.spent(name)}))
         self._report.add(report)
         self._send(report)
 
@@ -269,7 +303,9 @@ class Runner:
         """The backend refused a statement for one of these queues, so each goes on by itself."""
         for name in names:
             del source.names[name]
-            self._sources.append(self._new_source(source.backend, [name]))
+            self._sources.append(own := self._new_source(source.backend, [name]))
+            own.postponed = [each for each in source.postponed if each.queue.name == name]
+        source.postponed = [each for each in source.postponed if each.queue.name not in names]
 
     @contextmanager
     def _surviving(self, source: _Source, *, writing: bool) -> Iterator[None]:
@@ -310,6 +346,14 @@ class Runner:
     def _is_over(self) -> bool:
         if self._claims or self._orphans:
             return False
+        if locked := sum(len(each.items) for source in self._sources for each in source.postponed):
+            self._locked_since = self._locked_since or monotonic()
+            if monotonic() < self._locked_since + WAIT_FOR_LOCK:
+                return False
+            if not self._forever or self._table.closed:
+                log.warning("%s finished items stayed locked, and may run again.", locked)
+        else:
+            self._locked_since = 0
         unpolled = any(source.poller.is_stale for source in self._sources)
         return self._table.closed or not self._dispatcher.has_work(unpolled=unpolled)
 
@@ -318,6 +362,7 @@ class Runner:
         for source in self._sources:
             own = (item for item in self._claims.items() if item[0].queue.name in source.names)
             write_at = min((0 if ended else claim.write_at for claim, ended in own), default=inf)
+            write_at = min(write_at, source.retry_locked_at if source.postponed else inf)
             moments.append(max(source.outage.retry_at, min(write_at, source.poller.due_at)))
         return max(0, min(min(moments) - monotonic(), _LONGEST_SLEEP))
 

@@ -10,7 +10,7 @@ log = logging.getLogger("queue_service")
 #: A run with an end keeps trying for this many seconds, if it has outcomes to record.
 _WAIT_FOR_SERVER = 3.0
 #: It waits longer for a lock, which another run's transactional item may hold for a good reason.
-_WAIT_FOR_LOCK = 60.0
+WAIT_FOR_LOCK = 60.0
 _LONGEST_PAUSE = 1.0
 _LOG_INTERVAL = 60.0
 
@@ -41,9 +41,9 @@ class Outage:
     def end(self, *, writing: bool) -> None:
         """A call has worked. A read proves nothing about writes: the disk may still be full."""
         if self._since is not None and (writing or not self._writes_fail):
-            log.info("The database is back.")
+            log.info("The backend answers again.")
             self._since = None
 
     def is_too_long(self, *, has_outcomes: bool) -> bool:
-        timeout = _WAIT_FOR_LOCK if self._is_lock else _WAIT_FOR_SERVER * has_outcomes
+        timeout = WAIT_FOR_LOCK if self._is_lock else _WAIT_FOR_SERVER * has_outcomes
         return self._since is not None and monotonic() - self._since >= timeout

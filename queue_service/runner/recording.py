@@ -2,8 +2,18 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from queue_service.backends.records import DONE, Action, Change, ClaimedItem, Outcome
+from queue_service.backends.records import (
+    DONE,
+    LOST,
+    Action,
+    Change,
+    ClaimedItem,
+    Outcome,
+    Recorded,
+)
 from queue_service.runner.claim import PendingWrites
 from queue_service.runner.executor import Executor
 from queue_service.runner.report import Report
@@ -20,48 +30,85 @@ _LOGGED = {
 }
 
 
+class _Group(NamedTuple):
+    """Items of one token that have the same outcome, and so share a change."""
+
+    pending: PendingWrites
+    outcome: Outcome
+    items: list[ClaimedItem]
+
+
 class Recording:
     def __init__(self, writes: Sequence[PendingWrites]) -> None:
-        self._writes = writes
-        # Items of one token that have the very same outcome share a change.
-        self._items: dict[tuple[str, int, Outcome], list[ClaimedItem]] = {}
-        durations = {}
+        self._groups: dict[tuple[int, Outcome], _Group] = {}
+        self._results: dict[int, bytes] = {}
         for pending in writes:
-            durations[pending.token] = pending.duration
+            for item in filter(None, [*pending.items, pending.running] if pending.reports else []):
+                if report := pending.reports.get(item.id):
+                    self._add(pending, Outcome(Action.REPORT, progress=report), [item])
             if pending.outcomes.count(DONE) == len(pending.outcomes):
                 self._add(pending, DONE, pending.items)
             else:
                 for item, outcome in zip(pending.items, pending.outcomes, strict=True):
-                    self._add(pending, outcome, [item])
+                    if outcome.result is not None:
+                        self._results[item.id] = outcome.result
+                    self._add(pending, DONE if outcome.result else outcome, [item])
             self._add(pending, _UNSTARTED, pending.unstarted)
             if pending.running:
                 self._add(pending, Outcome(Action.RENEW, pending.lease_time), [pending.running])
-        self.changes = [
-            Change(queue, token, [item.id for item in items], outcome, durations[token])
-            for (queue, token, outcome), items in self._items.items()
-        ]
+        self.changes = [self._change(*group) for group in self._groups.values()]
 
-    def renewed(self, matched: list[int]) -> set[int]:
-        """The ids of the items whose leases were renewed, given what `Backend.record` returned."""
-        made = zip(self.changes, matched, strict=True)
-        return {c.ids[0] for c, count in made if count and c.outcome.action is Action.RENEW}
+    def renewals(self, recorded: list[Recorded]) -> dict[int, Recorded]:
+        """What became of the renewal of each running item, by its id."""
+        made = zip(self.changes, recorded, strict=True)
+        return {c.ids[0]: answer for c, answer in made if c.outcome.action is Action.RENEW}
 
-    def report(self, matched: list[int], executors: Mapping[str, Executor]) -> Report:
+    def postponed(self, recorded: list[Recorded]) -> list[PendingWrites]:
+        """The outcomes that are still to be stored, because their items were locked."""
+        later = []
+        for (pending, outcome, items), answer in zip(self._groups.values(), recorded, strict=True):
+            if answer.locked and outcome.action not in (Action.RENEW, Action.REPORT):
+                locked = [item for item in items if item.id in answer.locked]
+                outcomes = [replace(outcome, result=self._results.get(item.id)) for item in locked]
+                later.append(
+                    PendingWrites(
+                        pending.queue, pending.token, locked, outcomes, [], pending.duration
+                    )
+                )
+        return later
+
+    def report(self, recorded: list[Recorded], executors: Mapping[str, Executor]) -> Report:
         """Count the outcomes that were stored, and log them."""
-        counted = (pending for pending in self._writes if executors[pending.queue].spec.counted)
-        report = Report(started=sum(len(pending.items) for pending in counted))
-        for ((queue, _, outcome), items), count in zip(self._items.items(), matched, strict=True):
+        report = Report()
+        for (pending, outcome, items), answer in zip(self._groups.values(), recorded, strict=True):
+            name, executor = pending.queue.name, executors[pending.queue.name]
+            if answer.locked or answer.cancelled:
+                _log(name, [item for item in items if item.id in answer.cancelled], None)
+                items = [
+                    item for item in items if item.id not in (*answer.locked, *answer.cancelled)
+                ]
             if outcome.action not in _LOGGED:
                 continue
-            if count:
-                executors[queue].count(report, outcome, items[:count])
-            level, text = _LOGGED[outcome.action if count else Action.LOST]
-            for item in items if log.isEnabledFor(level) else ():
-                about = {"queue": queue, "item_id": item.id, "attempt": item.attempts + 1}
-                detail = text + outcome.error * text.endswith("\n")
-                log.log(level, "%r item %s attempt %s: %s", *about.values(), detail, extra=about)
+            if answer.applied:
+                executor.count(report, outcome, items[: answer.applied])
+            _log(name, items, outcome if answer.applied else LOST)
         return report
 
     def _add(self, pending: PendingWrites, outcome: Outcome, items: list[ClaimedItem]) -> None:
         if items:
-            self._items.setdefault((pending.queue, pending.token, outcome), []).extend(items)
+            group = self._groups.setdefault((pending.token, outcome), _Group(pending, outcome, []))
+            group.items.extend(items)
+
+    def _change(self, pending: PendingWrites, outcome: Outcome, items: list[ClaimedItem]) -> Change:
+        name, _, options, _ = pending.queue
+        ids, every = [item.id for item in items], self._results
+        results = {n: every[n] for n in ids if n in every} if every and outcome is DONE else {}
+        return Change(name, pending.token, ids, outcome, pending.duration, options.keep, results)
+
+
+def _log(queue: str, items: list[ClaimedItem], outcome: Outcome | None) -> None:
+    level, text = _LOGGED[outcome.action] if outcome else (logging.INFO, "cancelled")
+    text += outcome.error if outcome and text.endswith("\n") else ""
+    for item in items if log.isEnabledFor(level) else ():
+        about = {"queue": queue, "item_id": item.id, "attempt": item.attempts + 1}
+        log.log(level, "%r item %s attempt %s: %s", *about.values(), text, extra=about)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from queue_service.backends.records import ClaimedItem, Outcome
-from queue_service.runner.claim import PendingWrites, ServedQueue, attempt_label
+from queue_service.backends.records import ClaimedItem, Outcome, attempt_label
+from queue_service.runner.claim import PendingWrites, ServedQueue
 from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
 from queue_service.runner.retries import interrupted, killed_its_process
@@ -75,7 +75,7 @@ def recover(queue: ServedQueue, orphans: Sequence[OrphanedClaim]) -> list[Pendin
         outcomes = [_outcome(queue, running[item.id], item) for item in items]
         unstarted = [item for item in held if item.id not in running]
         duration = max(orphan.duration for orphan in running.values())
-        writes.append(PendingWrites(queue.name, token, items, outcomes, unstarted, duration))
+        writes.append(PendingWrites(queue, token, items, outcomes, unstarted, duration))
     return writes
 
 

@@ -103,11 +103,11 @@ class Slots:
             _thread_work.set(work := set[Future[Any]]())
             outcome = await executor.execute_async(claim, item)
             # Cancelling an item does not stop its threads, so it runs on until they have ended.
-            for future in list(work) if claim.cause else ():
-                if future.cancelled():  # It never got a thread.
-                    claim.excuse()
-                else:
+            for future in list(work) if claim.cause or claim.is_cancelled(item.id) else ():
+                if not future.cancelled():
                     await asyncio.wait([asyncio.wrap_future(future)])
+                elif claim.cause:  # It never got a thread.
+                    claim.excuse()
             if claim.cause and claim.table.supervised and _has_programs():
                 claim.abandon(claim.cause)  # They may be its own, and end only with this process.
                 await asyncio.Event().wait()

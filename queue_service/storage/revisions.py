@@ -22,6 +22,13 @@ def create_table(name: str, *parts: Any, **options: Any) -> None:
     op.create_table(name, *parts, if_not_exists=True, **TABLE_OPTIONS, **options)
 
 
+def add_columns(table: str, *columns: sa.Column[Any]) -> None:
+    existing = {column["name"] for column in sa.inspect(op.get_bind()).get_columns(table)}
+    for column in columns:
+        if column.name not in existing:
+            op.add_column(table, column)
+
+
 def create_index(
     name: str,
     table: str,

@@ -7,7 +7,7 @@ from typing import Any
 
 from flask import Flask, g, request, url_for
 
-from queue_service.backends.records import STATES
+from queue_service.backends.records import KEPT_STATES, STATES
 from queue_service.operations.contents import PAGE
 from queue_service.operations.wording import MOMENTS, counted, indented
 from queue_service.times import from_stamp, spoken
@@ -45,6 +45,7 @@ def install(app: Flask) -> None:
         MOMENTS=MOMENTS,
         PAGE=PAGE,
         STATES=STATES,
+        KEPT_STATES=KEPT_STATES,
         csrf_token=csrf_token,
         take_notice=take_notice,
         this_page=_this_page,

@@ -199,3 +199,19 @@ def test_the_commands_and_the_dashboard_say_what_they_cannot_list(site, service,
     assert "cannot list its waiting items" in browser.get("/queue?name=q").text
     assert "stale" in browser.get("/failures").text
     assert "stale" in browser.get(f"/items/{item_id}").text
+
+
+def test_the_commands_still_tell_of_sql_queues_while_the_server_is_away(site, service, beanstalkd):
+    site.define("""
+        for name in ("q", "sql"):
+            service.worker(name)(lambda data: None)
+    """)
+    service.queue("sql").create_item(1)
+    with beanstalkd.down():
+        runs = [
+            site.run("queue-cron", "-v"),
+            *(site.run("queue-service", c) for c in ("status", "health")),
+        ]
+    assert [run.returncode for run in runs] == [3, 3, 3]
+    for run, text in zip(runs, ["1 processed", "sql", "cannot be reached"], strict=True):
+        assert text in run.stdout

@@ -352,6 +352,9 @@ FEATURES = {
     "connection": lambda service: service.worker("q")(lambda data, connection: None),
     "concurrency": lambda service: service.worker("q", concurrency=1)(lambda data: None),
     "rate_limit": lambda service: service.worker("q", rate_limit="1/s")(lambda data: None),
+    "keep": lambda service: service.worker("q", keep=60)(lambda data: None),
+    "cancel_item": lambda service: service.queue("q").cancel_item(1) == 0,
+    "find_items": lambda service: service.queue("q").find_items() == [],
 }
 
 
@@ -363,6 +366,24 @@ def test_a_feature_is_either_accepted_or_refused_by_name(service, queue, kind, f
         with pytest.raises(SetupError, match=f"does not support {feature}"):
             FEATURES[feature](service)
         assert queue.number_of_items() == 0
+
+
+def test_a_task_runs_and_its_result_is_either_kept_or_refused_by_name(service, kind):
+    task = service.task(name="q")(lambda a, b=0: a + b)
+    item_id = task.enqueue(1, b=2)
+    assert run(service) == (1, 0, 0)
+    if kind in DATABASES:
+        assert task.queue.get_result(item_id) == 3
+    else:
+        with pytest.raises(SetupError, match="does not support get_result"):
+            task.queue.get_result(item_id)
+
+
+@pytest.mark.parametrize("kind", ["beanstalkd"])
+@pytest.mark.parametrize("option", ["deadline", "group", "repeat", "replace"])
+def test_an_option_that_a_backend_lacks_is_refused_by_name(queue, option):
+    with pytest.raises(SetupError, match=f"does not support {option}"):
+        queue.create_item(1, **{option: 1})
 
 
 @pytest.mark.parametrize("kind", ["beanstalkd", "subclass"])

@@ -132,3 +132,33 @@ def test_enqueue_refuses_a_huge_line_without_reading_it_all(site, queue, tmp_pat
         assert huge.tell() < 20 * 2**20
     assert (done.returncode, queue.number_of_items()) == (2, 0)
     assert "Line 2 is too long" in done.stderr
+
+
+@pytest.mark.only("sqlite")
+def test_a_task_is_enqueued_with_options_found_and_shown_with_its_result(service):
+    @service.task
+    def greet(name: str) -> dict:
+        return {"text": f"Hello, {name}\x1b"}
+
+    def enqueue(name, *options):
+        return command(service, "enqueue", "greet", json.dumps({"name": name}), *options)
+
+    assert enqueue("first", "--key", "k", "--delay", "1h").exit_code == 0
+    assert "Item 1 is now" in enqueue("Second", "--key", "k", "--replace", "--group", "g").stdout
+    enqueue("late", "--deadline", "2020-01-01T00:00Z")
+    enqueue("daily", "--key", "d", "--repeat", "@daily", "--deadline", "10m")
+    assert "needs a key" in enqueue("bad", "--replace").stderr
+    assert "time zone" in enqueue("bad", "--deadline", "2031-01-01").stderr
+    assert "name: Expected `str`" in enqueue(7).stderr
+    service.run_queues()
+
+    def found(*options):
+        listed = json.loads(command(service, "items", "greet", "--json", *options).stdout)
+        return [(item["state"], item["result"]) for item in listed]
+
+    done = ("done", {"text": "Hello, Second\x1b"})
+    assert found() == [("delayed", None), done, ("expired", None)]
+    assert found("--search", "SECOND") == found("--key", "k") == found("--group", "g") == [done]
+    assert "no matching items" in command(service, "items", "greet", "--key", "x").stdout
+    assert 'Result:\n{\n  "text": "Hello, Second\\u001b"' in command(service, "show", 1).stdout
+    assert "Repeats:       @daily" in command(service, "show", 3).stdout

@@ -56,3 +56,32 @@ def test_a_pause_lasts_until_resume_or_for_its_duration(service, queue, advance)
 def test_a_mistyped_queue_is_pointed_out(service):
     assert "Check the name" in command(service, "pause", "emial").stderr
     assert "was not paused" in command(service, "resume", "email").stdout
+
+
+def test_cancel_takes_ids_or_a_key_and_refuses_items_that_have_ended(service, queue):
+    ids = one_in_each_state(queue)
+    queue.create_item(1, key="k", repeat="@daily")
+    for words in ([], ["--queue", "q"], ["--key", "k"], [1, "--key", "k"]):
+        assert "both --queue QUEUE and --key" in command(service, "cancel", *words).stderr
+    assert "is failed already" in command(service, "cancel", ids["waiting"], ids["failed"]).stderr
+    assert (
+        command(service, "cancel", ids["waiting"], ids["leased"]).stdout == "Cancelled 2 items.\n"
+    )
+    assert command(service, "cancel", "--queue", "q", "--key", "k").stdout == "Cancelled 1 item.\n"
+    assert "FAILED  CANCELLED" in command(service, "status").stdout
+    assert "1 failed item and 2 kept items" in command(service, "purge", "q", input="y\n").stderr
+    assert queue.find_items() == []
+
+
+def test_a_pattern_stands_for_the_queues_that_match_it(service):
+    names = ("mail.a", "mail.b", "mailer", "why?", "whys")
+    for name in names:
+        service.worker(name)(lambda data: None).queue.create_item(name)
+    assert service.run_queues("mail.*").processed == 2
+    for pattern in ("mail.*", "why?"):
+        command(service, "pause", pattern)
+    assert [n for n in names if service.queue(n).stats().paused] == ["mail.a", "mail.b", "why?"]
+    listed = command(service, "items", "*").stdout.splitlines()
+    assert [line.split()[0] for line in listed] == ["QUEUE", "mailer", "why?", "whys"]
+    assert "No queue matches" in command(service, "purge", "post.*", "--yes").stderr
+    assert command(service, "purge", "w*", "--yes").stdout == "Deleted 2 items.\n"

@@ -82,7 +82,7 @@ def test_the_holder_of_a_deleted_item_can_no_longer_change_it(service, queue):
 
 
 @pytest.mark.only("sqlite")
-@pytest.mark.parametrize("wrong", [{"state": "done"}, {"limit": -1}, {"offset": 2**63}])
+@pytest.mark.parametrize("wrong", [{"state": "finished"}, {"limit": -1}, {"offset": 2**63}])
 def test_a_wrong_page_is_refused(service, wrong):
     with pytest.raises(UsageError, match=next(iter(wrong))):
         operations.items(service, "q", **wrong)

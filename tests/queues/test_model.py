@@ -1,9 +1,10 @@
 """Random operations on a real queue and on a small model of one, which must agree throughout."""
 
 import itertools
-from dataclasses import dataclass
+from collections import Counter
 from math import inf
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -14,40 +15,17 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-# Lengths end halfway between the clock's stops, so the real time that passes decides nothing.
-HOUR = 3600
+from queue_service import UsageError
+from queue_service.backends.records import STATES
+from queue_service.times import SECOND
+from tests.queues.model import HOUR, KEEP, Entry, Model
+
+# Lengths end between the clock's stops, so the real time that passes decides nothing.
 LENGTHS = st.sampled_from([0.5 * HOUR, 1.5 * HOUR, 2.5 * HOUR])
 DELAYS = st.just(0) | LENGTHS
 KEYS = st.sampled_from([None, "a", "b", "A"])
 PRIORITIES = st.sampled_from([0, 0, 1, -1])
-
-
-@dataclass
-class Entry:
-    data: int
-    priority: int
-    key: str | None
-    until: float
-    holder: object = None
-
-
-class Model:
-    def __init__(self):
-        self.now, self.paused_until = 0, 0
-        self.entries, self.failed = [], []
-
-    def add(self, entry):
-        twin = entry.key and any(e.key == entry.key and not e.holder for e in self.entries)
-        if not twin:
-            self.entries.append(entry)
-        return not twin
-
-    def ready(self):
-        due = [entry for entry in self.entries if entry.until <= self.now]
-        return sorted(due, key=lambda entry: -entry.priority)
-
-    def held(self, item):
-        return next((entry for entry in self.entries if entry.holder is item), None)
+DEADLINES = st.sampled_from([None, None, 0.25 * HOUR, 1.25 * HOUR])
 
 
 class Machine(RuleBasedStateMachine):
@@ -60,12 +38,40 @@ class Machine(RuleBasedStateMachine):
         item = self.items[choice % len(self.items)]
         return item, self.model.held(item)
 
-    @rule(delay=DELAYS, priority=PRIORITIES, key=KEYS)
-    def create(self, delay, priority, key):
-        data = next(self.numbers)
-        added = self.model.add(Entry(data, priority, key, self.model.now + delay))
-        item_id = self.queue.create_item(data, delay=delay, priority=priority, key=key)
-        assert (item_id is not None) == added
+    def enqueue(self, entry, replace, **options):
+        options |= {"priority": entry.priority, "key": entry.key, "deadline": entry.within}
+        if not (replace and entry.key):
+            entry.item_id = self.queue.create_item(entry.data, **options)
+            assert (entry.item_id is not None) == self.model.add(entry)
+        elif self.model.twins(entry.key, repeats=True) and not entry.repeats:
+            with pytest.raises(UsageError, match="repeats"):
+                self.queue.create_item(entry.data, replace=True, **options)
+        else:
+            item_id = self.queue.create_item(entry.data, replace=True, **options)
+            entry = self.model.replace(entry)
+            assert item_id == (entry.item_id or item_id) is not None
+            entry.item_id = item_id
+
+    @rule(delay=DELAYS, priority=PRIORITIES, key=KEYS, deadline=DEADLINES, replace=st.booleans())
+    def create(self, delay, priority, key, deadline, replace):
+        entry = Entry(next(self.numbers), priority, key, self.model.now + delay, deadline)
+        self.enqueue(entry, replace, delay=delay)
+
+    @rule(key=st.sampled_from("ac"), deadline=DEADLINES, replace=st.booleans())
+    def repeat(self, key, deadline, replace):
+        # Each key has a priority of its own, because successors that are added together tie.
+        entry = Entry(next(self.numbers), ord(key), key, self.model.next_tick, deadline, True)
+        self.enqueue(entry, replace, repeat="@hourly")
+
+    @rule(key=st.sampled_from("abc"))
+    def cancel_by_key(self, key):
+        assert self.queue.cancel_item(key=key) == self.model.cancel(lambda e: e.key == key)
+
+    @precondition(lambda self: self.items)
+    @rule(choice=st.integers(0, 5))
+    def cancel_by_id(self, choice):
+        item_id = self.pick(choice)[0].item_id
+        assert self.queue.cancel_item(item_id) == self.model.cancel(lambda e: e.item_id == item_id)
 
     @rule(delay=DELAYS, priority=PRIORITIES, keys=st.lists(KEYS, max_size=4))
     def create_many(self, delay, priority, keys):
@@ -79,11 +85,11 @@ class Machine(RuleBasedStateMachine):
 
     @rule(limit=st.integers(1, 3), length=LENGTHS)
     def claim(self, limit, length):
-        expected = [] if self.model.paused_until > self.model.now else self.model.ready()[:limit]
+        expected = self.model.claim(limit)
         items = self.queue.claim_items(limit, length)
         assert [(item.data, item.key) for item in items] == [(e.data, e.key) for e in expected]
         for entry, item in zip(expected, items, strict=True):
-            entry.holder, entry.until = item, self.model.now + length
+            entry.holder, entry.item_id, entry.until = item, item.item_id, self.model.now + length
         self.items = items + self.items
 
     @precondition(lambda self: self.items)
@@ -91,18 +97,14 @@ class Machine(RuleBasedStateMachine):
     def finish(self, choice, fail):
         item, entry = self.pick(choice)
         done = self.queue.fail_item(item, "no") if fail else self.queue.delete_item(item)
-        assert done == bool(entry)
-        if entry:
-            self.model.entries.remove(entry)
-            self.model.failed += [(item.item_id, entry)] * fail
+        assert done == bool(entry and self.model.finish(entry, "failed" if fail else "done"))
 
     @precondition(lambda self: self.items)
     @rule(choice=st.integers(0, 5), delay=DELAYS)
     def release(self, choice, delay):
         item, entry = self.pick(choice)
-        assert self.queue.release_item(item, delay) == bool(entry)
-        if entry:
-            entry.holder, entry.until = None, self.model.now + delay
+        expected = bool(entry and self.model.release(entry, delay))
+        assert self.queue.release_item(item, delay) == expected
 
     @precondition(lambda self: self.items)
     @rule(choice=st.integers(0, 5), length=LENGTHS)
@@ -115,37 +117,39 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.model.failed)
     @rule()
     def retry(self):
-        item_id, entry = self.model.failed.pop()
-        self.model.add(Entry(entry.data, entry.priority, entry.key, self.model.now))
-        self.advance(0.01)  # SQLite's clock ticks in milliseconds, and a tie goes to the lower id
-        assert self.queue.retry_failed(item_id) == 1
-        self.advance(0.01)
+        old = self.model.failed.pop()
+        same = {"item_id": old.item_id, "serial": old.serial}
+        self.model.add(Entry(old.data, old.priority, old.key, self.model.now, **same))
+        assert self.queue.retry_failed(old.item_id) == 1
 
     @rule(length=st.none() | DELAYS)
     def pause(self, length):
         self.model.paused_until = self.model.now + (inf if length is None else length)
         self.queue.resume() if length == 0 else self.queue.pause(length)
 
-    @rule(hours=st.integers(1, 2))
+    @rule(hours=st.sampled_from([1, 1, 2, 23]))
     def move_the_clock(self, hours):
         self.model.now += hours * HOUR
         self.advance(hours * HOUR)
 
     @invariant()
-    def the_counts_agree(self):
-        model, stats = self.model, self.queue.stats()
-        later = [entry for entry in model.entries if entry.until > model.now]
-        leased = sum(bool(entry.holder) for entry in later)
-        assert (stats.waiting, stats.delayed, stats.leased, stats.failed) == (
-            *(len(model.ready()), len(later) - leased, leased, len(model.failed)),
-        )
-        assert self.queue.number_of_items() == len(model.entries)
+    def the_items_and_their_counts_agree(self):
+        self.advance(0.01)  # SQLite's clock ticks in milliseconds, and a tie goes to the lower id.
+        expected, found = self.model.items(), self.queue.find_items(limit=1000)
+        assert sorted((item.data, item.state) for item in found) == sorted(expected)
+        while self.queue.backend.prune():
+            pass
+        stats, counts = self.queue.stats(), Counter(state for _, state in expected)
+        assert [getattr(stats, state) for state in STATES] == [counts[state] for state in STATES]
+        assert self.queue.number_of_items() == len(self.model.entries)
 
     def teardown(self):
         self.queue.delete_queue()
 
 
-def test_a_queue_behaves_like_its_model(queue, advance):
+def test_a_queue_behaves_like_its_model(service, advance):
+    queue = service.worker("q", keep=KEEP)(lambda data: None).queue
+    advance(HOUR / 2 - service.backend.now() / SECOND % HOUR)  # The clock stops at half past.
     run_state_machine_as_test(
         lambda: Machine(queue, advance), settings=settings(max_examples=40, stateful_step_count=50)
     )

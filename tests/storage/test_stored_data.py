@@ -8,6 +8,14 @@ from queue_service.backends.sql.schema import REVISION
 from tests.storage.stored.app import HERE, build
 
 FORMATS = sorted({path.name.partition("_")[0] for path in HERE.glob("*.sql")})
+LIVES = [
+    ("repeats", "delayed", None),
+    ("cancelled while leased", "cancelled", None),
+    ("repeats", "done", "repeats"),
+    ("cancelled", "cancelled", None),
+    ("expired", "expired", None),
+    ("done", "done", "done"),
+]
 
 
 def load(engine, script):
@@ -50,6 +58,8 @@ def test_stored_data_is_migrated_and_drained_whole(url, engine, backend, revisio
         for update in service.updates.pending():
             service.updates.apply(update)
         assert all(batch.success for batch in service.batches())
+        lives = [(i.data["name"], i.state, i.result) for i in app.life.queue.find_items()]
+        assert lives == (LIVES if revision >= "0004" else [])
 
     finished = (True, [0, 2, "step 1", "step 2"], 1)
     assert sorted(app.seen, key=str) == sorted(

@@ -117,3 +117,16 @@ def test_a_wrong_request_gets_its_cause_and_not_a_server_error(operator):
         assert operator.visit(path).status_code == status, path
     assert "not a whole number" in operator.submit("/retry?name=q", id="x").text
     assert "There is no item 7" in operator.submit("/retry?name=q", id="7").text
+
+
+@sqlite
+def test_kept_items_have_tabs_results_and_metrics(service, operator):
+    task = service.task(name="t")(lambda: "<b>bold</b>")
+    done, cancelled = task.enqueue(), task.enqueue()
+    task.queue.cancel_item(cancelled)
+    service.run_queues()
+    assert "Failed 0 Done 1 Cancelled 1" in operator.read("/queue?name=t")
+    assert listed(operator.visit("/queue?name=t&state=cancelled")) == [cancelled]
+    assert "No expired items" in operator.read("/queue?name=t&state=expired")
+    assert "Result &#34;&lt;b&gt;bold" in operator.read(f"/items/{done}")
+    assert 'items{queue="t",state="done"} 1.0' in operator.visit("/metrics").text

@@ -22,6 +22,7 @@ from queue_service.backends.records import (
     ClaimResult,
     Placement,
     QueueCounts,
+    Recorded,
     State,
     StoredItem,
 )
@@ -83,8 +84,8 @@ class BeanstalkdBackend(Backend):
         self.check_name(request.queue)
         return self._leases.claim(request)
 
-    def record(self, changes: Sequence[Change]) -> list[int]:
-        return self._leases.record(changes) if changes else []
+    def record(self, changes: Sequence[Change]) -> list[Recorded]:
+        return list(map(Recorded, self._leases.record(changes))) if changes else []
 
     def held_items(
         self, queue: str, token: int, running: list[int], lease_time: float

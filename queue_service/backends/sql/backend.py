@@ -1,12 +1,14 @@
 """The `Backend` protocol on a SQL database. It chooses transactions; the queries are elsewhere."""
 
 import asyncio
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from math import inf
+from time import monotonic, sleep
 from typing import Any, TypeVar
 
 from queue_service.backends.base import Backend, Feature, Pieces
@@ -18,18 +20,32 @@ from queue_service.backends.records import (
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
+    Filter,
     Placement,
     QueueCounts,
+    Recorded,
     State,
     StoredItem,
     Totals,
 )
-from queue_service.backends.sql import claim, enqueue, failures, finish, history, listings, queues
-from queue_service.backends.sql.database import CALL_TIMEOUT, RUNNER_TIMEOUT, Database
+from queue_service.backends.sql import (
+    claim,
+    ended,
+    enqueue,
+    failures,
+    finding,
+    finish,
+    history,
+    listings,
+    queues,
+    twins,
+)
+from queue_service.backends.sql.database import RUNNER_TIMEOUT, Database
 from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
+from queue_service.backends.sql.finish import Mark
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
-from queue_service.errors import LeaseLost, SetupError, UsageError
+from queue_service.errors import ItemCancelled, LeaseLost, SetupError, UsageError
 from queue_service.times import micros
 
 T = TypeVar("T")
@@ -37,6 +53,8 @@ T = TypeVar("T")
 #: One transaction of a purge deletes this many items, so that other writers get their turn.
 _PURGE_STEP = 5000
 _RECONNECT_AFTER = 1.0
+#: A worker's commit waits so many seconds for a caller who is cancelling or replacing its item.
+_WAIT_FOR_CANCEL = 2.0
 
 
 class SQLBackend(Backend):
@@ -44,6 +62,7 @@ class SQLBackend(Backend):
 
     def __init__(self, database: Database) -> None:
         self.database = database
+        self._prune_at, self._is_pruning = 0.0, False
 
     def __str__(self) -> str:
         return str(self.database)
@@ -85,43 +104,58 @@ class SQLBackend(Backend):
         return result
 
     def add(self, queue: str, new: Pieces, placement: Placement, connection: Any) -> Added:
-        work = partial(enqueue.add, queue=queue, new=new, placement=placement)
-        return self.database.write(work, connection=connection, several_writes=len(new) > 1)
+        several = len(new) > 1 or placement.replace
+        caller = self.database.running_label(connection)
+        work = partial(enqueue.add, queue=queue, new=new, placement=placement, caller=caller)
+        return self.database.write(work, connection=connection, several_writes=several)
 
-    def add_one(
-        self, queue: str, payload: bytes, key: str | None, placement: Placement, connection: Any
-    ) -> int | None:
-        if key is not None or placement.delay or placement.at:
-            return super().add_one(queue, payload, key, placement, connection)
+    def add_plain(self, queue: str, payload: bytes, connection: Any) -> int | None:
         return self.database.write(
-            lambda tx: enqueue.add_ready(tx, queue, payload, placement.priority),
+            lambda tx: enqueue.add_ready(tx, queue, payload),
             connection=connection,
             one_statement=True,
         )
 
+    def cancel(self, queue: str, target: int | str, keep: float, connection: Any) -> int:
+        caller = self.database.running_label(connection)
+        work = partial(twins.cancel, queue=queue, target=target, keep=keep, caller=caller)
+        return self.database.write(work, connection=connection, several_writes=True)
+
     def claim(self, request: ClaimRequest) -> ClaimResult:
         return self.database.write(lambda tx: claim.claim(tx, request))
 
-    def record(self, changes: Sequence[Change]) -> list[int]:
-        by_hand = changes[0].duration is None
-        return self.database.write(
-            lambda tx: finish.record(tx, changes),
-            one_statement=by_hand and [c.outcome.action for c in changes] == [Action.DONE],
-            timeout=CALL_TIMEOUT if by_hand else RUNNER_TIMEOUT,
-        )
+    def record(self, changes: Sequence[Change]) -> list[Recorded]:
+        (_, token, ids, outcome, duration, keep, _), *others = changes
+        if duration is not None:
+            return self.record_and_claim(changes, [])[0]
+        if outcome.action is Action.DONE and not (keep or others) and len(ids) == 1:
+            delete = partial(finish.end_items, ids=ids, token=token)
+            if self.database.write(delete, one_statement=True):
+                return [Recorded(1)]
+        return self.database.write(lambda tx: finish.record(tx, changes))
 
     def record_and_claim(
         self, changes: Sequence[Change], requests: Sequence[ClaimRequest]
-    ) -> tuple[list[int], list[ClaimResult]]:
-        def work(tx: Transaction) -> tuple[list[int], list[ClaimResult]]:
-            matched = finish.record(tx, changes)
+    ) -> tuple[list[Recorded], list[ClaimResult]]:
+        tries = itertools.count()
+        kept = sum(len(change.ids) for change in changes if change.keep)
+
+        def work(tx: Transaction) -> tuple[list[Recorded], list[ClaimResult]]:
+            recorded = finish.record(tx, changes, wait=False, expect_locks=next(tries) > 0)
+            history.record(tx, changes, [each.applied for each in recorded])
             # Every runner locks the rows of queues in the same order, to avoid deadlocks.
             in_order = sorted(requests, key=lambda request: request.queue)
             results = {request.queue: claim.claim(tx, request) for request in in_order}
-            return matched, [results[request.queue] for request in requests]
+            if kept:
+                self._prune_in_step(tx, kept)
+            return recorded, [results[request.queue] for request in requests]
 
         self.database.yield_to_app()
-        return self.database.write(work, timeout=RUNNER_TIMEOUT)
+        return self.database.write(work, timeout=RUNNER_TIMEOUT, short_lock_timeout=True)
+
+    def unwanted(self, token: int, ids: list[int]) -> dict[int, bool]:
+        marks = self._read_for_runner(lambda tx: finish.marks(tx, token, ids))
+        return {n: n in marks for n in ids if marks.get(n, Mark.CANCELLED) == Mark.CANCELLED}
 
     def held_items(
         self, queue: str, token: int, running: list[int], lease_time: float
@@ -136,10 +170,17 @@ class SQLBackend(Backend):
     def begin(self, timeout: float, label: int) -> SQLWorkerTransaction:
         return self.database.worker_transaction(timeout, label)
 
-    def commit(self, transaction: SQLWorkerTransaction, change: Change) -> bool:
+    def commit(self, transaction: SQLWorkerTransaction, changes: list[Change]) -> bool:
         def end_item(tx: Transaction) -> None:
-            if not all(finish.record(tx, [change])):
-                raise LeaseLost
+            # Whoever has locked the item may be waiting for the worker's rows. If we waited in the
+            # database too, it would see a deadlock, and might roll their transaction back.
+            give_up_at = monotonic() + _WAIT_FOR_CANCEL
+            while (
+                end := finish.record(tx, changes, wait=False)[-1]
+            ).locked and monotonic() < give_up_at:
+                sleep(0.01)
+            if not end.applied:
+                raise ItemCancelled if end.cancelled or end.locked else LeaseLost
 
         return transaction.commit(end_item, only_if_written=True)
 
@@ -188,6 +229,9 @@ class SQLBackend(Backend):
         run = self.database.read if self.database.dialect.single_writer else self.database.write
         return run(lambda tx: listings.page(tx, queue, state, limit, offset))
 
+    def find_ids(self, queue: str, wanted: Filter, limit: int) -> list[int]:
+        return self.database.read(lambda tx: finding.find(tx, queue, wanted, limit))
+
     def failed_ids(self, queue: str, after: int, limit: int) -> list[int]:
         return self.database.read(lambda tx: failures.next_ids(tx, queue, after, limit))
 
@@ -202,16 +246,27 @@ class SQLBackend(Backend):
             # After a TRUNCATE, a queued item can have a failed one's id. The failed one is meant.
             failed = {n for portion in failures.portions(tx, queue, ids) for n in portion}
             queued = [] if only_failed else [n for n in ids if n not in failed]
-            return finish.end_items(tx, queued) + failures.discard(tx, queue, ids)
+            kept = ended.discard(tx, queued) if queued else 0
+            return kept + finish.end_items(tx, queued) + failures.discard(tx, queue, ids)
 
         return self._write_in_background(delete)
 
     def purge(self, queue: str) -> int:
-        total, last = 0, _PURGE_STEP
-        while last == _PURGE_STEP:
-            last = self._write_in_background(lambda tx: finish.end_some(tx, queue, _PURGE_STEP))
-            total += last
-        return total
+        def delete_some(tx: Transaction) -> int:
+            return finish.end_some(tx, queue, _PURGE_STEP) or ended.discard_some(tx, queue)
+
+        return sum(iter(lambda: self._write_in_background(delete_some), 0))
+
+    def prune(self) -> bool:
+        def prune(tx: Transaction) -> int:
+            removed = ended.prune(tx)
+            ended.add_up_counts(tx)
+            return removed
+
+        self.database.yield_to_app()
+        return self._read_for_runner(ended.needs_pruning) and bool(
+            self.database.write(prune, timeout=RUNNER_TIMEOUT)
+        )
 
     def pause(self, queue: str, duration: float) -> None:
         def pause(tx: Transaction) -> None:
@@ -236,6 +291,15 @@ class SQLBackend(Backend):
 
     def clear(self) -> None:
         self.database.write(queues.clear_all_tables)
+
+    def _prune_in_step(self, tx: Transaction, kept: int) -> None:
+        """A runner prunes as fast as it keeps, so the tables stay bounded at any rate of work."""
+        is_due = monotonic() >= self._prune_at
+        if is_due or self._is_pruning:
+            self._is_pruning = ended.prune(tx, ended.PRUNE_STEP if is_due else 2 * kept) > 0
+        if is_due:
+            self._prune_at = monotonic() + 1
+            ended.add_up_counts(tx)
 
     def _read_for_runner(self, work: Callable[[Transaction], T]) -> T:
         return self.database.read(work, timeout=RUNNER_TIMEOUT)

@@ -37,6 +37,8 @@ class StoredBatch(NamedTuple):
     item_id: int
     checkpoint: bytes
     error: bytes | None
+    #: What the running step has reported, as JSON.
+    report: bytes | None = None
     #: It may be large, so it is read only on request.
     sandbox: bytes | None = None
 
@@ -49,6 +51,7 @@ _THIS = _c.id == number("batch_id")
 _ALL = select(
     *(_c.id, _c.state, _c.secret, _c.update_name, _c.created, _c.item_id),
     *(as_bytes(_c.position), as_bytes(_c.error)),
+    select(as_bytes(items.c.progress)).where(items.c.id == _c.item_id).scalar_subquery(),
 ).where(_c.state != _DISCARDED)
 _ONE = _ALL.where(_THIS)
 _WHOLE = _ONE.add_columns(as_bytes(_c.sandbox))

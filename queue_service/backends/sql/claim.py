@@ -15,10 +15,11 @@ from queue_service.backends.records import (
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
+    State,
     Suspects,
     new_token,
 )
-from queue_service.backends.sql import limits, queues, tables
+from queue_service.backends.sql import finish, limits, queues, tables
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -49,12 +50,22 @@ _ORDER = (_c.precedence, _c.position, tiebreak(_c.id))
 _PLACE_NAMES = ("precedence", "position", "id")
 _SIZE = func.length(_c.data)
 
+#: Flags that the query adds to an item's suspicion, so that plain items cost no further column.
+#: The item was cancelled or replaced, its deadline has passed, or that will pass within a second.
+_MARKED, _EXPIRED, _EXPIRES_SOON = 16, 8, 4
+_FLAGS = case(
+    (_c.mark.is_not(None), literal_column(str(_MARKED))),
+    (_c.deadline.is_(None), _ZERO),
+    (_c.deadline < number("now"), literal_column(str(_EXPIRED))),
+    (_c.deadline < number("now") + literal_column(str(SECOND)), literal_column(str(_EXPIRES_SOON))),
+    else_=_ZERO,
+)
 #: The fields of a `ClaimedItem`. A token that is still there belongs to a lease that has lapsed.
 _FIELDS = select(
     _c.id,
     case((_SIZE <= _INLINE_BYTES, as_bytes(_c.data))),
     _c.attempts,
-    case((_c.token.is_(None), _ZERO), else_=_ONE) + _c.suspect + _c.suspect,
+    case((_c.token.is_(None), _ZERO), else_=_ONE) + _c.suspect + _c.suspect + _FLAGS,
     _c.created,
     _c.item_key,
     _SIZE,
@@ -84,7 +95,8 @@ _WAKE = update_by_id(items).where(among(_c.id, "ids")).values(expire=_ZERO)
 _LEASE = _WAKE.values(
     token=number("holder"),
     expire=number("until"),
-    fresh=null(),
+    fresh=func.nullif(_c.fresh, _ONE),
+    progress=null(),
     slack=null(),
     suspect=number("isolated"),
     attempts=_c.attempts + number("attempt"),
@@ -120,8 +132,14 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
 
     limit, wait = limits.allowance(tx, request, now)
     if not limit:
-        return ClaimResult(wait=wait if wait and tx.rows(_HEAD, name=name, limit=1) else None)
-    ready = _lock_ready(tx, request, limit, place)
+        return ClaimResult(
+            wait=wait if wait and tx.rows(_HEAD, name=name, limit=1, now=now) else None
+        )
+    ready = _lock_ready(tx, request, limit, place, now)
+    if _end_unwanted(tx, request, ready):
+        # Such items mostly come in a row, so many more are looked at than the request asked for.
+        _end_unwanted(tx, request, _lock_ready(tx, request, _WAKE_LIMIT // 5, place, now))
+        return ClaimResult(more=True)
     if not place and (took := monotonic() - result.asked_at) > _SLOW_HEAD:
         head_at = monotonic() + min(10 * took, 2)
     _choose(ready, request, result)
@@ -139,20 +157,32 @@ def held_items(
     tx: Transaction, queue: str, token: int, running: list[int], lease_time: float
 ) -> list[ClaimedItem]:
     ids = tx.column(_HELD_IDS, name=queue, holder=token, length=micros(lease_time + 1))
-    return list(starmap(ClaimedItem, tx.rows(_HELD_ITEMS, holder=token, ids=[*ids, *running])))
+    return list(
+        starmap(ClaimedItem, tx.rows(_HELD_ITEMS, holder=token, ids=[*ids, *running], now=0))
+    )
 
 
 def _lock_ready(
-    tx: Transaction, request: ClaimRequest, limit: int, place: dict[str, int] | None
+    tx: Transaction, request: ClaimRequest, limit: int, place: dict[str, int] | None, now: int
 ) -> list[ClaimedItem]:
     """The next ready items that no one else is claiming, merging with, or running here."""
     statement = _BY_ID if request.item_id else _BEHIND if place else _HEAD
-    values = {"name": request.queue, "id": request.item_id, **(place or {})}
+    values = {"name": request.queue, "id": request.item_id, "now": now, **(place or {})}
     ready = list(starmap(ClaimedItem, tx.rows(statement, limit=limit, **values)))
     if request.running and any(item.id in request.running for item in ready):
         rows = tx.rows(statement, limit=limit + len(request.running), **values)
         ready = [item for item in starmap(ClaimedItem, rows) if item.id not in request.running]
     return ready[:limit]
+
+
+def _end_unwanted(tx: Transaction, request: ClaimRequest, ready: list[ClaimedItem]) -> bool:
+    """End those of the items that must not start, and return whether there were any."""
+    unwanted = [item for item in ready if item.suspicion >= _EXPIRED]
+    endings: list[tuple[int, State]] = [(_MARKED, "cancelled"), (_EXPIRED, "expired")]
+    for flag, state in endings if unwanted else ():
+        ids = [item.id for item in unwanted if item.suspicion & flag]
+        finish.end_items(tx, ids, finish.Ending(request.queue, state, request.keep))
+    return bool(unwanted)
 
 
 def _choose(ready: list[ClaimedItem], request: ClaimRequest, result: ClaimResult) -> None:
@@ -161,6 +191,11 @@ def _choose(ready: list[ClaimedItem], request: ClaimRequest, result: ClaimResult
     wanted = len(ready)
     if sum(sizes) > CLAIM_BYTES:
         wanted = max(1, sum(total <= CLAIM_BYTES for total in accumulate(sizes)))
+    if any(suspicions[:wanted]):
+        # An item whose deadline is near must start at once, so it may only be a claim's first.
+        near = [n for n, flags in enumerate(suspicions) if n and flags & _EXPIRES_SOON]
+        wanted = min([wanted, *near])
+        suspicions[0] = ready[0].suspicion = suspicions[0] & ~_EXPIRES_SOON
     if not request.by_hand and any(suspicions[:wanted]):
         wanted, result.met_suspect = list(map(bool, suspicions)).index(True), True
         if not wanted and request.suspects is not Suspects.LEAVE:

@@ -86,6 +86,12 @@ class Database(Connector):
             return self._run(work, Mode.SHORT_LOCK_TIMEOUT, timeout)
         return self._run(work, Mode.ONE_WRITE if one_statement else Mode.TRANSACTION, timeout)
 
+    def running_label(self, connection: Any) -> int | None:
+        """The label of the worker's transaction that a write with this `connection` would join."""
+        worker = self._running_worker()
+        joins = worker and (connection is None or worker.owns(_connection_of(connection)))
+        return worker.label if worker and joins else None
+
     def prepare(self, timeout: float = CALL_TIMEOUT) -> None:
         """Make sure of the schema, once."""
         if self.dialect.has_moved() or not self.ready:

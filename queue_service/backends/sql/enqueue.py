@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from sqlalchemy import insert
 
 from queue_service.backends.records import Added, NewItems, Placement
 from queue_service.backends.sql import keys as key_store
+from queue_service.backends.sql import series, twins
 from queue_service.backends.sql.expressions import NOW, values_of
 from queue_service.backends.sql.tables import items
 from queue_service.backends.sql.transaction import Transaction
@@ -31,9 +33,15 @@ def add_ready(tx: Transaction, queue: str, payload: bytes, priority: int = 0) ->
     return item_id
 
 
-def add(tx: Transaction, queue: str, new: Iterable[NewItems], placement: Placement) -> Added:
+def add(
+    tx: Transaction, queue: str, new: Iterable[NewItems], placement: Placement, caller: int | None
+) -> Added:
     now = tx.now()
-    due = max(now + placement.delay, placement.at)
+    due, stored = max(now + placement.delay, placement.at), None
+    if placement.repeat:
+        due = series.next_tick(placement.repeat, due)
+        each = series.Series(placement.repeat, placement.priority, placement.deadline_after)
+        stored = msgspec.json.encode(each)
     shared: dict[str, Any] = {
         "queue": queue,
         "expire": due if due > now else 0,
@@ -42,17 +50,26 @@ def add(tx: Transaction, queue: str, new: Iterable[NewItems], placement: Placeme
         "created": now,
         "due": due,
     }
-    total, last_id = 0, None
-    for payloads, keys in new:
+    if (
+        (deadline := placement.deadline_for(due)) is not None
+        or placement.repeat
+        or placement.replace
+    ):
+        shared |= {"deadline": deadline, "series": stored}
+    total, item_id = 0, None
+    for payloads, keys, groups in new:
         shared["slack"] = _slack(tx, max(payloads, key=len))
-        if keys is None:
-            result = tx.load(items, shared, {"data": payloads})
+        given = {"item_key": keys, "item_group": groups, "data": payloads}
+        columns: dict[str, list[Any]] = {name: each for name, each in given.items() if each}
+        if placement.repeat or placement.replace:
+            count, item_id = twins.add(tx, shared, columns, placement, caller)
         else:
-            result = key_store.add(tx, shared, {"item_key": keys, "data": payloads})
-        total, last_id = total + result.changed, result.last_id
+            result = key_store.add(tx, shared, columns) if keys else tx.load(items, shared, columns)
+            count, item_id = result.changed, result.last_id
+        total += count
     if total:
         tx.announce(queue)
-    return Added(total, last_id if total == 1 else None)
+    return Added(total, item_id if total == 1 else None)
 
 
 def _slack(tx: Transaction, payload: bytes) -> bytes | None:

@@ -107,6 +107,23 @@ def _as_bytes(element: as_bytes, compiler: Any, **options: Any) -> str:
     return f"CAST({column} AS BLOB)" if compiler.dialect.name == "sqlite" else column
 
 
+class ascii_text(FunctionElement[str]):
+    """A column of text or bytes, for LIKE. Its ASCII is in lower case, and the rest is anything."""
+
+    type = String()
+    inherit_cache = True
+
+
+@compiles(ascii_text)
+def _ascii_text(element: ascii_text, compiler: Any, **options: Any) -> str:
+    [clause] = element.clauses
+    column = compiler.process(clause, **options)
+    if isinstance(clause.type, LargeBinary):
+        casts = {"sqlite": "CAST({} AS TEXT)", "postgresql": "encode({}, 'escape')"}
+        column = casts.get(compiler.dialect.name, "CONVERT({} USING latin1)").format(column)
+    return f"lower({column})"
+
+
 class upsert(ClauseElement):
     """Insert a row or, if its primary key is taken, `replace` and `add` to those columns.
 

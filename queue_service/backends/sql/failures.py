@@ -20,7 +20,8 @@ from queue_service.backends.sql.tables import failures, items
 from queue_service.backends.sql.transaction import Row, Transaction
 
 _f, _i = failures.c, items.c
-_CARRIED = ("id", "queue", "precedence", "created", "attempts", "item_key", "errors", "data")
+_CARRIED = ["id", "queue", "precedence", "created", "due", "attempts", "item_key", "item_group"]
+_CARRIED += ["progress", "errors", "data"]
 
 _KEEP = insert(failures).from_select(
     [*_CARRIED, "failed"],
@@ -34,6 +35,7 @@ _LAST_SERIAL = "SELECT pg_sequence_last_value(pg_get_serial_sequence('qs_items',
 _OF_QUEUE = (_f.queue == bindparam("queue")) & among(_f.id, "ids")
 _TO_RETRY = using_index(
     select(_f.id, _f.precedence, _f.created, _f.item_key, as_bytes(_f.errors), as_bytes(_f.data))
+    .add_columns(_f.item_group)
     .where(_OF_QUEUE)
     .order_by(_f.id)
     .with_for_update(),
@@ -60,6 +62,10 @@ def read_errors(stored: bytes | None) -> list[StoredError]:
         return [StoredError(0, 0, "The stored errors of this item cannot be read.")]
 
 
+def encode_errors(errors: list[StoredError]) -> bytes:
+    return msgspec.json.encode(errors)
+
+
 def keep(tx: Transaction, ids: list[int]) -> None:
     """Copy these queued items to the table of failures."""
     # After a TRUNCATE, ids are used again. An older failure then gets one that is free.
@@ -79,7 +85,7 @@ def retry(tx: Transaction, queue: str, ids: list[int]) -> int:
 def _restore(tx: Transaction, queue: str, rows: list[Row]) -> None:
     now = tx.now()
     shared = {"queue": queue, "expire": 0, "position": now, "due": now}
-    names = ("id", "precedence", "created", "item_key", "errors", "data")
+    names = ("id", "precedence", "created", "item_key", "errors", "data", "item_group")
     plain = [row for row in rows if row[3] is None]
     keyed = sorted({row[3]: row for row in reversed(rows) if row[3] is not None}.values())
     taken = _taken_ids(tx, [row[0] for row in rows])

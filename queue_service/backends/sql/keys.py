@@ -8,29 +8,39 @@ There, merely checking that index locks its neighbours, so producers queue up on
 import hashlib
 from typing import Any
 
-from sqlalchemy import bindparam, null, select
+from sqlalchemy import Select, bindparam, null, select
 
-from queue_service.backends.sql.expressions import NOW, among, delete_by_id, using_index
+from queue_service.backends.sql.expressions import (
+    NOW,
+    among,
+    delete_by_id,
+    update_by_id,
+    using_index,
+)
 from queue_service.backends.sql.tables import items, key_locks
 from queue_service.backends.sql.transaction import Result, Transaction
 from queue_service.times import SECOND
 
 _c = items.c
 
-_TWINS = using_index(
+TWINS = using_index(
     select(_c.id).where(
         among(_c.item_key, "keys"),
         _c.item_key.is_not(None),
-        _c.queue.concat("") == bindparam("queue"),  # keeps the planner off the claim index
-        _c.token.is_(None),
+        _c.queue.concat("") == bindparam("queue"),  # This keeps the planner off the claim index.
     ),
     items,
     "qs_items_key",
 )
+_UNSTARTED_TWINS = TWINS.where(_c.token.is_(None), _c.series.is_(None))
 # Locked by id in a second step, since MySQL would lock the gaps of the key index too.
 _HOLD = using_index(
-    select(_c.item_key).where(among(_c.id, "ids"), _c.token == null()).with_for_update(), items
+    select(_c.id, _c.item_key, (_c.deadline < NOW) | _c.mark.is_not(None))
+    .where(among(_c.id, "ids"), _c.token == null())
+    .with_for_update(),
+    items,
 )
+STOP_MERGING = update_by_id(items).where(among(_c.id, "ids")).values(fresh=null())
 _UNUSED_LOCKS = (
     select(key_locks.c.digest)
     .where(key_locks.c.used < NOW - 600 * SECOND)
@@ -43,8 +53,13 @@ _FORGET_LOCKS = delete_by_id(key_locks).where(among(key_locks.c.digest, "digests
 def add(tx: Transaction, shared: dict[str, Any], columns: dict[str, list[Any]]) -> Result:
     """Insert those of the rows that have no twin. Their keys must be distinct."""
     keys = columns["item_key"]
-    if ids := _twins(tx, shared["queue"], keys):
-        held = set(tx.column(_HOLD, ids=ids))
+    lock(tx, shared["queue"], keys)
+    if ids := look_up(tx, _UNSTARTED_TWINS, queue=shared["queue"], keys=keys):
+        twins = tx.rows(_HOLD, ids=ids)
+        # One that is past its deadline, or marked, will never run.
+        if unwanted := [item_id for item_id, _, is_unwanted in twins if is_unwanted]:
+            tx.run(STOP_MERGING, ids=unwanted)
+        held = {key for _, key, is_unwanted in twins if not is_unwanted}
         wanted = [place for place, key in enumerate(keys) if key not in held]
         if not wanted:
             return Result([], 0, None)
@@ -59,16 +74,19 @@ def prune(tx: Transaction) -> None:
         tx.run(_FORGET_LOCKS, digests=digests)
 
 
-def _twins(tx: Transaction, queue: str, keys: list[str]) -> list[int]:
-    def look(where: Transaction) -> list[int]:
-        return where.column(_TWINS, queue=queue, keys=keys)
+def lock(tx: Transaction, queue: str, keys: list[str]) -> None:
+    """On MySQL, wait for other transactions that use these keys. Then any uncommitted twin is ours,
+    so it is safe to look for twins past the caller's snapshot, which may be old."""
+    if tx.dialect.locks_gaps:
+        digests = sorted(_digest(queue, key) for key in keys)
+        tx.load(key_locks, {"used": tx.now()}, {"digest": digests}, merge=True)
 
-    if not tx.dialect.locks_gaps:
-        return look(tx)
-    digests = sorted(_digest(queue, key) for key in keys)
-    tx.load(key_locks, {"used": tx.now()}, {"digest": digests}, merge=True)
-    # A caller's snapshot may be old. With the keys locked, any uncommitted twin is their own.
-    return tx.read_uncommitted(look)
+
+def look_up(tx: Transaction, query: Select[Any], **values: Any) -> list[int]:
+    def look(where: Transaction) -> list[int]:
+        return where.column(query, **values)
+
+    return tx.read_uncommitted(look) if tx.dialect.locks_gaps else look(tx)
 
 
 def _digest(queue: str, key: str) -> int:

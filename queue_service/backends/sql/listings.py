@@ -1,31 +1,41 @@
 """Read-only views of items: counts by state, and pages of rows."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Integer, Select, Table, bindparam, case, func, literal_column, select
+import msgspec
+from sqlalchemy import Integer, Select, Table, bindparam, case, func, literal_column, null, select
 
-from queue_service.backends.records import QueueCounts, State, StoredItem
-from queue_service.backends.sql import history
-from queue_service.backends.sql.expressions import among, as_bytes, number, tiebreak, using_index
+from queue_service.backends.records import KEPT_STATES, QueueCounts, State, StoredItem
+from queue_service.backends.sql import ended as ended_items
+from queue_service.backends.sql import history, series
+from queue_service.backends.sql.expressions import (
+    NOW,
+    among,
+    as_bytes,
+    number,
+    tiebreak,
+    using_index,
+)
 from queue_service.backends.sql.failures import read_errors
-from queue_service.backends.sql.tables import failures, items, queues
+from queue_service.backends.sql.tables import ended, failures, items, queues, results
 from queue_service.backends.sql.transaction import Transaction
 
-_i, _f = items.c, failures.c
+_i, _f, _e = items.c, failures.c, ended.c
 _NAME = bindparam("name", type_=_i.queue.type)
-_IS = {
-    "waiting": _i.expire <= number("now"),
-    "delayed": (_i.expire > number("now")) & _i.token.is_(None),
-    "leased": (_i.expire > number("now")) & _i.token.is_not(None),
+IS_IN_STATE = {
+    "waiting": _i.expire <= NOW,
+    "delayed": (_i.expire > NOW) & _i.token.is_(None),
+    "leased": (_i.expire > NOW) & _i.token.is_not(None),
 }
 
 _COUNT = select(func.count()).where(_i.queue == _NAME)
 _SUMS = (
     func.count(),
-    func.count(case((_IS["waiting"], _i.due))),
-    func.count(case((_i.expire > number("now"), _i.token))),
-    func.min(case((_IS["waiting"], _i.due))),
+    func.count(case((IS_IN_STATE["waiting"], _i.due))),
+    func.count(case((_i.expire > NOW, _i.token))),
+    func.min(case((IS_IN_STATE["waiting"], _i.due))),
 )
 _FAILED = select(_f.queue, func.count()).group_by(_f.queue)
 _PAUSES = select(queues.c.name, queues.c.paused_until)
@@ -37,22 +47,35 @@ _COUNTS_OF_ONE = (
 )
 
 
-def _stored(table: Table, state: Any, moment: Any) -> Select[Any]:
+def _stored(table: Table, state: Any, moment: Any, *others: Any) -> Select[Any]:
+    """The fields of a `StoredItem`. `others` are its deadline, its series and its result."""
     c = table.c
     return select(
         *(c.id, c.queue, state, -c.precedence, c.attempts, c.item_key, c.created, moment),
         func.length(c.data),
         func.substr(as_bytes(c.data), literal_column("1"), bindparam("cut", type_=Integer)),
-        as_bytes(c.errors),
+        *(as_bytes(c.errors), c.due, c.item_group, as_bytes(c.progress), *others),
     ).where(among(c.id, "ids"))
+
+
+def _names(conditions: Mapping[Any, Any]) -> Any:
+    return case(*((test, literal_column(f"'{state}'")) for state, test in conditions.items()))
 
 
 _QUEUED = _stored(
     items,
-    case(*((condition, literal_column(f"'{state}'")) for state, condition in _IS.items())),
-    case((_IS["waiting"], _i.due), else_=_i.expire),
+    _names(IS_IN_STATE),
+    case((IS_IN_STATE["waiting"], _i.due), else_=_i.expire),
+    *(_i.deadline, as_bytes(_i.series), null()),
 )
-_KEPT = _stored(failures, literal_column("'failed'"), _f.failed)
+_FAILED_ITEMS = _stored(failures, literal_column("'failed'"), _f.failed, null(), null(), null())
+_KEPT = _stored(
+    ended,
+    _names({state: _e.state == literal_column(str(n)) for n, state in enumerate(KEPT_STATES)}),
+    _e.ended,
+    *(null(), null()),
+    select(as_bytes(results.c.data)).where(results.c.id == _e.id).scalar_subquery(),
+).where(_e.kept_until + literal_column("0") > NOW)
 
 
 def _page(ids: Select[Any]) -> Select[Any]:
@@ -65,9 +88,15 @@ _PAGES = {
         .where(_i.queue == _NAME, condition)
         .order_by(_i.expire, _i.precedence, _i.position, tiebreak(_i.id))
     )
-    for state, condition in _IS.items()
+    for state, condition in IS_IN_STATE.items()
 }
 _PAGES["failed"] = _page(select(_f.id).where(_f.queue == _NAME).order_by(_f.id.desc()))
+for _code, _state in enumerate(KEPT_STATES):
+    _PAGES[_state] = _page(
+        using_index(select(_e.id), ended, "qs_ended_queue")
+        .where(_e.queue == _NAME, _e.state == literal_column(str(_code)))
+        .order_by(_e.id.desc())
+    )
 
 
 def count(tx: Transaction, queue: str) -> int:
@@ -79,27 +108,42 @@ def counts(tx: Transaction, queue: str | None, since: int | None) -> dict[str, Q
     """Exact counts for one queue, or for every queue that has a trace in this database."""
     of_items, of_failures, of_pauses = _COUNTS if queue is None else _COUNTS_OF_ONE
     found: dict[str, QueueCounts] = defaultdict(QueueCounts)
-    for name, total, waiting, leased, oldest in tx.rows(of_items, name=queue, now=tx.now()):
+    for name, total, waiting, leased, oldest in tx.rows(of_items, name=queue):
         found[name] = QueueCounts(waiting, total - waiting - leased, leased, oldest_due=oldest)
     for name, failed in tx.rows(of_failures, name=queue):
         found[name].failed = failed
     for name, paused_until in tx.rows(of_pauses, name=queue):
         found[name].paused_until = paused_until
+    for name, state, amount in ended_items.counts(tx):
+        setattr(found[name], state, amount)
     for name, totals in history.by_queue(tx, since).items() if since else ():
         found[name].recent = totals
     return found
 
 
 def page(tx: Transaction, queue: str, state: State, limit: int, offset: int) -> list[int]:
-    """Queued items in about the order in which they will run; failed ones, newest first."""
-    return tx.column(_PAGES[state], name=queue, now=tx.now(), limit=limit, offset=offset)
+    """Queued items in about the order in which they will run; others, newest first."""
+    return tx.column(_PAGES[state], name=queue, limit=limit, offset=offset)
 
 
 def fetch(tx: Transaction, ids: list[int], cut: int | None) -> list[StoredItem]:
-    values = {"ids": ids, "now": tx.now(), "cut": 2**30 if cut is None else cut}
-    found = {
-        row[0]: StoredItem._make([*row, bytes(payload or b""), read_errors(errors)])
-        for query in (_QUEUED, _KEPT)
-        for *row, payload, errors in tx.rows(query, **values)
-    }
+    """An item may move between the tables while we read, so a missing one is looked for again."""
+    found: dict[int, StoredItem] = {}
+    for query in (_FAILED_ITEMS, _QUEUED, _KEPT, _FAILED_ITEMS, _QUEUED):
+        if missing := [item_id for item_id in ids if item_id not in found]:
+            rows = tx.rows(query, ids=missing, cut=2**30 if cut is None else cut)
+            found |= {row[0]: _stored_item(*row) for row in rows}
     return [found[item_id] for item_id in ids if item_id in found]
+
+
+def _stored_item(*row: Any) -> StoredItem:
+    *start, payload, errors, due, group, progress, deadline, stored_series, result = row
+    each = series.read(stored_series)
+    return StoredItem._make(
+        [
+            *(*start, bytes(payload or b""), read_errors(errors), due, group, deadline),
+            each and each.repeat,
+            progress and tuple(msgspec.json.decode(progress)),
+            result and bytes(result),
+        ]
+    )

@@ -40,6 +40,14 @@ items = Table(
     Column("slack", Bytes),  # see `items._slack`
     Column("errors", Bytes),
     Column("data", Bytes, nullable=False),
+    Column("mark", BigInteger),  # See `finish.Mark`.
+    Column("deadline", BigInteger),  # No attempt starts after it.
+    Column("chunk_limit", BigInteger),  # It is reserved for workers that take chunks.
+    Column("batch_id", BigInteger),  # It is reserved for the items that a batch fans out.
+    Column("item_group", Name),
+    Column("series", Bytes),  # See `series.Series`.
+    Column("progress", Bytes),
+    Index("qs_items_group", "item_group", "queue", "position"),
     Index("qs_items_claim", "queue", "expire", "precedence", "position"),  # and then the id
     # NULLs never collide, so only fresh twins do: no release or retry can break this index.
     Index("qs_items_key", "item_key", "queue", "fresh", unique=True),
@@ -57,7 +65,62 @@ failures = Table(
     Column("item_key", Name),
     Column("errors", Bytes),
     Column("data", Bytes, nullable=False),
+    Column("due", BigInteger),
+    Column("batch_id", BigInteger),
+    Column("item_group", Name),
+    Column("progress", Bytes),
     Index("qs_failures_queue", "queue", "id"),
+    Index("qs_failures_key", "item_key", "queue", "id"),
+    Index("qs_failures_group", "item_group", "queue", "id"),
+)
+
+ended = Table(
+    "qs_ended",
+    metadata,
+    Column("id", Id, primary_key=True, autoincrement=False),
+    Column("queue", Name, nullable=False),
+    _number("state"),  # It is an index into `KEPT_STATES`.
+    *map(_number, ("kept_until", "ended", "precedence", "created", "due", "attempts")),
+    Column("item_key", Name),
+    Column("item_group", Name),
+    Column("progress", Bytes),
+    Column("errors", Bytes),
+    Column("data", Bytes, nullable=False),
+    Index("qs_ended_queue", "queue", "state", "id"),
+    Index("qs_ended_kept_until", "kept_until"),
+    Index("qs_ended_key", "item_key", "queue", "id"),
+    Index("qs_ended_group", "item_group", "queue", "id"),
+)
+
+#: What the workers of done items returned, unless that was None.
+results = Table(
+    "qs_results",
+    metadata,
+    Column("id", Id, primary_key=True, autoincrement=False),
+    Column("data", Bytes, nullable=False),
+)
+
+#: The amounts of a queue and a state add up to its number of rows in `ended`.
+ended_counts = Table(
+    "qs_ended_counts",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("queue", Name, nullable=False),
+    _number("state"),
+    _number("amount"),
+)
+
+#: It is reserved for letting groups take turns. A row says that a group may have an item to start.
+group_wakeups = Table(
+    "qs_group_wakeups",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("queue", Name, nullable=False),
+    Column("item_group", Name, nullable=False),
+    _number("due"),
+    _number("precedence"),
+    Index("qs_group_wakeups_order", "queue", "due", "precedence"),
+    Index("qs_group_wakeups_group", "item_group", "queue"),
 )
 
 #: On MySQL only: see `keys`.

@@ -36,6 +36,8 @@ def test_the_code_knows_the_latest_revision():
 def test_the_migrations_match_the_tables(service, engine):
     def compared(_, name, kind, *__):
         # On the servers, the claim index has an ending of their own: its plan is tested below.
+        if name == "qs_items_group":
+            return engine.name != "mysql"
         return name != "qs_items_claim" or engine.name == "sqlite"
 
     service.migrate()

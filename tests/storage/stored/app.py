@@ -36,6 +36,11 @@ def build(url, *, healthy):
             raise Fail("for good ☃") if data == "failed" else ValueError("for now")
         seen.append((data, item.key, item.attempts))
 
+    @service.task
+    def life(item, name: str) -> str:
+        item.report(0.5, "half")
+        return name
+
     service.worker("paused")(seen.append)
     service.worker("limited", rate_limit="1/h", concurrency=1)(seen.append)
 
@@ -74,7 +79,9 @@ def build(url, *, healthy):
         assert healthy or not context.sandbox
         context.finished, context.sandbox["half"] = 0.5 + 0.5 * healthy, True
 
-    return SimpleNamespace(service=service, seen=seen, rows=rows, steps=steps, finished=finished)
+    return SimpleNamespace(
+        service=service, seen=seen, life=life, rows=rows, steps=steps, finished=finished
+    )
 
 
 def fill(url):
@@ -86,7 +93,14 @@ def fill(url):
         for ending in ("succeeds", "waits", "fails"):
             batch = service.batch(ending, finished=app.finished)
             batch.add_operation(app.rows, 3).add_operation(app.steps, ending).start()
+        app.life.using(group="group").enqueue("done")
+        app.life.using(deadline=datetime(2020, 1, 1, tzinfo=UTC)).enqueue("expired")
+        app.life.queue.cancel_item(app.life.enqueue("cancelled"))
         service.run_cron()
+        app.life.using(key="series", repeat="0 13 * * *", deadline=7200).enqueue("repeats")
+        marked = app.life.enqueue("cancelled while leased")
+        app.life.queue.claim_item(600)
+        app.life.queue.cancel_item(marked)
         service.cancel_batch(service.batch("cancelled").add_operation(app.steps, "fails").start())
         for update in service.updates.pending():
             service.updates.apply(update)

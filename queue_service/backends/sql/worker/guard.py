@@ -33,7 +33,7 @@ class GuardedTransaction:
 
     def __init__(self, connector: Connector, timeout: float, label: int) -> None:
         self.connector = connector
-        self._timeout, self._label = timeout, label or secrets.randbits(63)
+        self._timeout, self.label = timeout, label or secrets.randbits(63)
         self._process = os.getpid()
         self._own: OwnConnection | None = None
         self.ended = False
@@ -81,7 +81,7 @@ class GuardedTransaction:
                 own.abort()
         if own:  # A server that is busy with a query does not notice that its client has gone.
             thread = threading.Thread(
-                target=self.connector.terminate, args=[self._label], daemon=True
+                target=self.connector.terminate, args=[self.label], daemon=True
             )
             thread.start()
             thread.join(_TERMINATE_WAIT)
@@ -234,7 +234,7 @@ class GuardedTransaction:
     def _begin(self) -> OwnConnection:
         asked_at = monotonic()
         try:
-            own = self.connector.begin_worker(self._timeout, self._expected_duration, self._label)
+            own = self.connector.begin_worker(self._timeout, self._expected_duration, self.label)
         except DatabaseUnavailable as error:
             self.refusal = error
             raise
