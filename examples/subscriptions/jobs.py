@@ -1,7 +1,10 @@
-"""Three times a day, check every subscriber, and tell those whose access has ended."""
+"""Three times a day, check every subscriber, and tell those whose access has ended.
+
+A subscriber who renews gets a reminder three days before the new period ends.
+"""
 
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime, time, timedelta
 
 from models import Subscriber
 from settings import DATABASE_URL, OUTBOX
@@ -43,3 +46,19 @@ def send_notice(notice: Notice, item: Item[Notice]) -> None:
     (OUTBOX / f"{item.item_id}.txt").write_text(
         f"Dear {notice.email},\n\nYour subscription ended on {notice.paid_until}.\n", "utf-8"
     )
+
+
+def renew(session: Session, subscriber: Subscriber, paid_until: date) -> None:
+    """The site calls this when it is paid. The reminder moves only if the session commits."""
+    subscriber.paid_until, subscriber.has_access = paid_until, True
+    moment = datetime.combine(paid_until - timedelta(days=3), time(9), UTC)
+    key = f"subscriber:{subscriber.id}"
+    remind.using(at=moment, key=key, replace=True, connection=session).enqueue(subscriber.id)
+
+
+@service.task(name="reminders")
+def remind(session: Session, item: Item[object], subscriber_id: int) -> None:
+    if subscriber := session.get(Subscriber, subscriber_id):
+        text = f"Dear {subscriber.email},\n\nYour subscription ends on {subscriber.paid_until}.\n"
+        OUTBOX.mkdir(exist_ok=True)
+        (OUTBOX / f"{item.item_id}.txt").write_text(text, "utf-8")

@@ -55,3 +55,27 @@ def test_the_demo_tells_what_happened_and_leaves_nothing_behind(tmp_path):
     assert "120 processed, 0 retried, 0 failed" in output
     assert output.endswith("Of 100 subscribers, 20 lost access; 20 notices sent.\n")
     assert not [*example.folder.glob("site.db*"), *example.folder.glob("outbox")]
+
+
+RENEWALS = """
+from datetime import UTC, date, datetime
+from jobs import Session, Subscriber, remind, renew, service
+from queue_service.testing import Harness
+from settings import DATABASE_URL
+from sqlalchemy import create_engine
+
+for year, commits in [(2040, True), (2041, True), (2042, False)]:
+    with Session(create_engine(DATABASE_URL)) as session:
+        renew(session, session.get(Subscriber, 7), date(year, 6, 10))
+        session.commit() if commits else session.rollback()
+with Harness(service, DATABASE_URL) as harness:
+    for day in (6, 7, 8):
+        harness.move_to(datetime(2041, 6, day, 12, tzinfo=UTC))
+        print(harness.drain("reminders").processed)
+"""
+
+
+def test_a_renewal_moves_its_reminder_only_if_it_commits(example):
+    (example.folder / "renewals.py").write_text(RENEWALS)
+    assert example.script("renewals.py").split() == ["0", "1", "0"]
+    assert example.notified() == addresses([7])
