@@ -20,11 +20,10 @@ class Ours(Contender):
         if journal:
             mode = self.service.database.read(lambda tx: tx.send("PRAGMA journal_mode").rows[0][0])
             expect(mode.upper(), journal, "as the journal mode")
+        self.queues = {name: self.register(name).queue for name in self.names}
 
-        def work(item):
-            self.seen.append(item)
-
-        self.queues = {name: self.service.worker(name)(work).queue for name in self.names}
+    def register(self, name: str) -> Any:
+        return self.service.worker(name)(lambda item: self.seen.append(item))
 
     def add_each(self, items: list[Any]) -> None:
         queue = self.queues[self.names[0]]
@@ -48,6 +47,18 @@ class OursByHand(Ours):
         while item := queue.claim_item():
             self.seen.append(item.data)
             queue.delete_item(item)
+
+
+class OursAsTasks(Ours):
+    def register(self, name: str) -> Any:
+        def work(number: int) -> int:
+            self.seen.append(number)
+            return number
+
+        return self.service.task(name=name)(work)
+
+    def add_all(self, items: list[Any]) -> None:
+        super().add_all([{"number": number} for number in items])
 
 
 def app_engine(bench: Bench, url: str, journal: str = "", **options: Any) -> Engine:

@@ -18,15 +18,18 @@ BATCH_SIZES = (300, 1000, 3000)
 class Huey(Contender):
     """It deletes an item before running it, so a crash loses that item. It has no bulk enqueue."""
 
-    def __init__(self, bench: Bench, queues: int = 1) -> None:
+    def __init__(self, bench: Bench, queues: int = 1, results: bool = False) -> None:
         from huey import SqliteHuey
 
         super().__init__(queues)
-        self.huey = SqliteHuey(filename=str(bench.folder() / "huey.db"), fsync=True, results=False)
+        self.huey = SqliteHuey(
+            filename=str(bench.folder() / "huey.db"), fsync=True, results=results
+        )
         bench.at_end(self.huey.storage.close)
 
         def work(item):
             self.seen.append(item)
+            return item if results else None
 
         # One queue with many kinds of task, which is how Huey serves many kinds of work best.
         self.tasks = {name: self.huey.task(name=name)(work) for name in self.names}
