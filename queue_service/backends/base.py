@@ -61,7 +61,7 @@ class WorkerTransaction(Protocol):
     """A transaction for the user's code. It begins at first use, and rolls back on leaving."""
 
     #: The error with which the database refused to begin it, which is no fault of the item.
-    refusal: Any
+    begin_error: Any
     #: The seconds that it waited for a lock before it could begin.
     waited: float
 

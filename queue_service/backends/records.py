@@ -96,7 +96,7 @@ class Suspicion(IntEnum):
 
     NONE = 0
     LAPSED = 1  # Its last holder vanished, because of this item or another.
-    KILLER = 2  # It has killed a process, and is due another attempt.
+    CRASHED_BEFORE = 2  # It has killed a process, and is due another attempt.
     DIED_ALONE = 3  # Its last holder vanished while running nothing else, so it was the cause.
 
 
@@ -123,8 +123,8 @@ class ClaimRequest(msgspec.Struct):
     item_id: int | None = None
     #: Whether to store that the queue has had a turn, so that the next run starts with another.
     starts_turn: bool = False
-    #: The `bookmark` of this runner's last claim on the queue.
-    bookmark: Any = None
+    #: The `resume_point` of this runner's last claim on the queue.
+    resume_point: Any = None
     #: The seconds for which the worker keeps items, for those that the claim finds expired.
     keep: float = 0
 
@@ -168,7 +168,7 @@ class ClaimResult(msgspec.Struct):
     met_suspect: bool = False
     isolated: bool = False
     #: Whatever the backend wants to be reminded of in the next request.
-    bookmark: Any = None
+    resume_point: Any = None
 
 
 # Recording outcomes

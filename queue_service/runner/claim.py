@@ -114,8 +114,8 @@ class Claim:
         self._began, self._waited = monotonic(), 0.0
         self._budget_end = budget_end
         self._start_by = min(budget_end, result.asked_at + result.lease_time / 2)
-        # The items before `_recorded` are recorded, and those from `_held` on are given back.
-        self._recorded, self._kept, self._held = 0, len(items), len(items)
+        # Items before `_recorded` are recorded, and those from `_returned_from` are given back.
+        self._recorded, self._keep_until, self._returned_from = 0, len(items), len(items)
         timeout = queue.options.timeout + 1.5 * CANCEL_TIME * queue.is_async
         self._index, self._status = table.add(
             SlotStatus(
@@ -175,9 +175,9 @@ class Claim:
     def is_cancelled(self, item_id: int) -> bool:
         return item_id in self._unwanted
 
-    def excuse(self) -> None:
+    def mark_not_at_fault(self) -> None:
         """The interrupted item was only waiting for something that other items held."""
-        self.cause = Cause.BYSTANDER
+        self.cause = Cause.NOT_AT_FAULT
 
     def halt(self) -> None:
         """Start no more of the items."""
@@ -221,7 +221,7 @@ class Claim:
             self._halted, self.cause = True, cause
             if task := self._task:
                 task.get_loop().call_soon_threadsafe(task.cancel)
-            self.cut_transaction()
+            self.abort_transaction()
 
     def abandon(self, cause: Cause) -> None:
         """Stop waiting for the running item. Only a supervisor can really end it."""
@@ -252,19 +252,19 @@ class Claim:
         """Take back what has not started, and say what to write. It can be asked again."""
         with suppress(IndexError):
             while self._unstarted.pop():
-                self._kept -= 1
+                self._keep_until -= 1
         self._has_new_report, self._report_at = False, monotonic() + CHECK_INTERVAL
         ended, cause, options = len(self.outcomes), self.cause, self.queue.options
         if is_final:
-            self._kept = max(ended, self._recorded)
-        elif cause and ended == self._kept:
+            self._keep_until = max(ended, self._recorded)
+        elif cause and ended == self._keep_until:
             ended = max(ended - 1, self._recorded)  # Its outcome is replaced in the final writes.
         pending = PendingWrites(
             self.queue,
             self.token,
             self._items[self._recorded : ended],
             self.outcomes[self._recorded : ended],
-            self._items[self._kept : self._held],
+            self._items[self._keep_until : self._returned_from],
             monotonic() - self._began,
             is_final=is_final,
             reports={
@@ -276,7 +276,7 @@ class Claim:
         if is_final:
             if cause and pending.items and pending.outcomes[-1].action is not Action.COMMITTED:
                 pending.outcomes[-1] = interrupted(options, pending.items[-1], cause)
-        elif self._recorded <= ended < self._kept:
+        elif self._recorded <= ended < self._keep_until:
             item = self._items[ended]
             if cause and self._abandoned and not self.table.supervised:
                 pending.items.append(item)
@@ -292,7 +292,7 @@ class Claim:
         `is_locked` says that another transaction has kept us from the running item for now.
         """
         self._recorded += len(pending.items)
-        self._held -= len(pending.unstarted)
+        self._returned_from -= len(pending.unstarted)
         if pending.is_final:
             self.table.remove(self._index)
         elif is_locked:
@@ -302,9 +302,9 @@ class Claim:
         else:
             self._write_at = self._status.renew_by = inf
             self.is_unleased = True
-            self.cut_transaction()
+            self.abort_transaction()
 
-    def cut_transaction(self) -> None:
+    def abort_transaction(self) -> None:
         """The worker's transaction can no longer commit, so free its locks."""
         if transaction := self.transaction:
             threading.Thread(target=transaction.abort, daemon=True).start()

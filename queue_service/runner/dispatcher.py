@@ -27,11 +27,11 @@ DEFAULT_BUDGET = 15.0
 #: A slot works for this many seconds, and then starts nothing until its outcomes are recorded.
 CLAIM_TIME = 0.02
 LARGEST_CLAIM = 1000
-#: A run waits for a resting queue only if that takes less than this, and less than its budget.
-#: It is also how long `SuspendQueue()` rests a queue in a daemon, whose run has no end.
-_LONGEST_REST = 30.0
-#: This rest keeps an item that only ever asks to be run again from using a whole core.
-_SHORTEST_REST = 0.05
+#: A run waits out a queue's backoff only if that takes less than this, and less than its budget.
+#: It is also how long `SuspendQueue()` stops a queue in a daemon, whose run has no end.
+_LONGEST_BACKOFF = 30.0
+#: This backoff keeps an item that only ever asks to be run again from using a whole core.
+_SHORTEST_BACKOFF = 0.05
 #: A suspect waits this many seconds for the process to fall idle. Then it runs beside the others,
 #: and if it kills them all, it is the first item of the next process.
 _ISOLATION_WAIT = 2.0
@@ -73,17 +73,19 @@ class _QueueState:
     #: The seconds of its budget that are used, apart from the time since `busy_since`.
     spent: float
     #: How many items of its recent size fit in one claim.
-    fitting: int = LARGEST_CLAIM
+    most_by_size: int = LARGEST_CLAIM
     busy_slots: int = 0
     busy_since: float = 0
-    resting_until: float = 0
+    backoff_until: float = 0
     may_have_items: bool = False
     #: Whether its last claim took all that was ready, and whether this run has suspended it.
     drained: bool = False
     suspended: bool = False
 
 
-class _Turn(NamedTuple):
+class _Preference(NamedTuple):
+    """A queue that goes before the others for a time."""
+
     queue: _QueueState
     until: float
 
@@ -107,7 +109,7 @@ class Dispatcher:
             for spec in specs
         }
         #: For each pool its queues, with the one that was served longest ago first.
-        self._lines = {
+        self._serving_order = {
             pool: dict.fromkeys(q for q in self._queues.values() if q.spec.pool is pool)
             for pool in Pool
         }
@@ -116,9 +118,9 @@ class Dispatcher:
         self._items_left = inf if options.items_limit is None else options.items_limit
         self._last_served: _QueueState | None = None
         #: In a daemon, a queue with a budget keeps its slots for that long.
-        self._turn: _Turn | None = None
+        self._turn: _Preference | None = None
         #: The queue that has a suspect at its head, and until when that waits to run alone.
-        self._suspect: _Turn | None = None
+        self._suspect: _Preference | None = None
         self._is_isolating = False
         # Hooks go first, one by one, but only for half of the time. Then everything runs at once.
         now = clock()
@@ -136,7 +138,7 @@ class Dispatcher:
         for pool, size in self._open_pools(now).items():
             free = max(0, min(size - self._busy[pool], most_slots))
             most_slots -= free
-            queues = list(islice(self._contenders(pool, now), free))
+            queues = list(islice(self._eligible_queues(pool, now), free))
             for place, queue in enumerate(queues):
                 slots = 1 if pool is Pool.HOOKS else ceil(free / (len(queues) - place))
                 limit = min(slots * self._claim_size(queue), max(LARGEST_CLAIM, slots))
@@ -162,7 +164,7 @@ class Dispatcher:
 
     def changes_at(self) -> float:
         """The next time at which the plan may change although nothing has happened."""
-        moments = [q.resting_until for q in self._queues.values() if q.may_have_items]
+        moments = [q.backoff_until for q in self._queues.values() if q.may_have_items]
         moments += [self._hooks_first_until, self._options.deadline]
         moments += [self._suspect.until] if self._suspect else []
         now = self._clock()
@@ -185,8 +187,10 @@ class Dispatcher:
         """Until a queue is served, line the queues up by when earlier runs served them."""
         if self._last_served is None:
             for pool in (Pool.THREADS, Pool.TASKS):
-                order = sorted(self._lines[pool], key=lambda q: last_served.get(q.spec.name, 0))
-                self._lines[pool] = dict.fromkeys(order)
+                order = sorted(
+                    self._serving_order[pool], key=lambda q: last_served.get(q.spec.name, 0)
+                )
+                self._serving_order[pool] = dict.fromkeys(order)
 
     def claimed(self, grant: Grant, result: ClaimResult, began: float) -> list[list[ClaimedItem]]:
         """Take note of a claim that was sent at `began`, and split its items among the slots."""
@@ -199,10 +203,10 @@ class Dispatcher:
             self._serve(queue, items, len(shares), began)
             self._is_isolating = result.isolated
         if result.wait is not None:
-            self._rest(queue, result.wait, result.asked_at)
+            self._back_off(queue, result.wait, result.asked_at)
         elif queue.suspended and result.paused_for is not None and result.paused_for < 1:
-            # Our own rest began a little before the pause was stored, and so ended too soon.
-            self._rest(queue, result.paused_for + 0.001, result.asked_at)
+            # Our backoff began a little before the pause was stored, and so ended too soon.
+            self._back_off(queue, result.paused_for + 0.001, result.asked_at)
         return shares
 
     def finished(self, name: str, outcomes: Sequence[Outcome], duration: float) -> None:
@@ -222,10 +226,10 @@ class Dispatcher:
         if last.action is Action.SUSPEND:
             queue.suspended = True
             asked = 0 if self._options.forever else last.delay or 0  # A daemon polls for its end.
-            length = _LONGEST_REST if last.delay is None else max(asked, _SHORTEST_REST)
-            self._rest(queue, length, now)
+            length = _LONGEST_BACKOFF if last.delay is None else max(asked, _SHORTEST_BACKOFF)
+            self._back_off(queue, length, now)
         elif last.action is Action.RELEASE or (queue.drained and all(map(_is_again, outcomes))):
-            self._rest(queue, _SHORTEST_REST, now)
+            self._back_off(queue, _SHORTEST_BACKOFF, now)
 
     def returned(self, name: str, count: int) -> None:
         """So many claimed items were given back without having started."""
@@ -237,7 +241,7 @@ class Dispatcher:
         """Leave these queues' slots to the others until then. Infinity means for this run."""
         for queue in (self._queues[name] for name in names):
             self._send_back(queue)
-            queue.resting_until = max(queue.resting_until, until)
+            queue.backoff_until = max(queue.backoff_until, until)
             if until == inf:
                 queue.spent = inf
 
@@ -260,21 +264,21 @@ class Dispatcher:
         return allowed and now < self._budget_end(queue, now)
 
     def _is_ready(self, queue: _QueueState, now: float) -> bool:
-        return queue.may_have_items and queue.resting_until <= now < self._budget_end(queue, now)
+        return queue.may_have_items and queue.backoff_until <= now < self._budget_end(queue, now)
 
     def _claim_size(self, queue: _QueueState) -> int:
         measured = self._items_per_claim.get(queue.spec.code or queue.spec.name, 1)
-        return max(1, min(measured, queue.spec.largest_claim, queue.fitting))
+        return max(1, min(measured, queue.spec.largest_claim, queue.most_by_size))
 
     def _open_pools(self, now: float) -> dict[Pool, int]:
         if not self.queues_open:
-            waiting = any(self._is_ready(queue, now) for queue in self._lines[Pool.HOOKS])
+            waiting = any(self._is_ready(queue, now) for queue in self._serving_order[Pool.HOOKS])
             if (waiting or self._busy.total()) and now < self._hooks_first_until:
                 return {Pool.HOOKS: 1}
             self.queues_open = True
         return self._slots
 
-    def _contenders(self, pool: Pool, now: float) -> Iterable[_QueueState]:
+    def _eligible_queues(self, pool: Pool, now: float) -> Iterable[_QueueState]:
         if self._suspect and self._is_ready(queue := self._suspect.queue, now):
             is_idle, has_waited = not self._busy.total(), now >= self._suspect.until
             if queue.spec.pool is pool:
@@ -285,7 +289,7 @@ class Dispatcher:
             queue = self._turn.queue
             if queue.spec.pool is pool and self._is_ready(queue, now):
                 return [queue]
-        return (q for q in self._lines[pool] if q.may_have_items and self._is_ready(q, now))
+        return (q for q in self._serving_order[pool] if q.may_have_items and self._is_ready(q, now))
 
     def _suspects(self, queue: _QueueState) -> Suspects:
         if not (self._suspect and self._suspect.queue is queue):
@@ -299,7 +303,7 @@ class Dispatcher:
         if is_stopped or (result.isolated and result.more):
             # Suspects mostly come in a row, so an isolated one is followed by a look for the next.
             if is_waiting or not (waiting and self._is_ready(waiting.queue, now)):
-                self._suspect = _Turn(queue, now + _ISOLATION_WAIT)
+                self._suspect = _Preference(queue, now + _ISOLATION_WAIT)
         elif is_waiting and (result.items or not result.met_suspect):
             self._suspect = None
 
@@ -310,22 +314,23 @@ class Dispatcher:
         self._busy[queue.spec.pool] += slots
         self._items_left -= len(items) if queue.spec.counted else 0
         sizes = [item.size for item in items[:: len(items) // 8 + 1]]
-        queue.fitting = 1 if items[0].suspicion else CLAIM_BYTES * len(sizes) // (sum(sizes) or 1)
+        average = sum(sizes) / len(sizes) or 1
+        queue.most_by_size = 1 if items[0].suspicion else int(CLAIM_BYTES / average)
         if queue.spec.pool is not Pool.HOOKS:
             self._send_back(queue)
             self._last_served = queue
         has_turn = self._turn and self._turn.queue is queue and at < self._turn.until
         if self._options.forever and queue.spec.budget and not has_turn:
-            self._turn = _Turn(queue, at + queue.spec.budget)
+            self._turn = _Preference(queue, at + queue.spec.budget)
 
     def _send_back(self, queue: _QueueState) -> None:
-        line = self._lines[queue.spec.pool]
+        line = self._serving_order[queue.spec.pool]
         line[queue] = line.pop(queue)
 
-    def _rest(self, queue: _QueueState, length: float, now: float) -> None:
-        left = min(_LONGEST_REST, self._budget_end(queue, now) - now)
+    def _back_off(self, queue: _QueueState, length: float, now: float) -> None:
+        left = min(_LONGEST_BACKOFF, self._budget_end(queue, now) - now)
         if self._options.forever or length < left:
-            queue.resting_until, queue.may_have_items = now + length, True
+            queue.backoff_until, queue.may_have_items = now + length, True
             queue.spent += length
         else:
             queue.spent = inf

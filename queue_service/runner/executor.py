@@ -125,7 +125,7 @@ class Executor(ABC):
             return RELEASED
         if claim.health.check(error) and not claim.isolated:
             return LAPSED
-        if claim.transaction and claim.transaction.refusal:
+        if claim.transaction and claim.transaction.begin_error:
             claim.halt()
             return RELEASED
         return retry_or_fail(self.queue.options, item, text)

@@ -42,7 +42,7 @@ _SLOW_POLL_INTERVAL = 0.5
 
 
 @dataclass(eq=False)
-class _Source:
+class _QueueSet:
     """Queues of one backend that are recorded and claimed together, and so fail together."""
 
     backend: Backend
@@ -81,13 +81,13 @@ class Runner:
         names: dict[Backend, list[str]] = {}
         for executor in executors:
             names.setdefault(executor.queue.backend, []).append(executor.queue.name)
-        self._sources = [self._new_source(*each) for each in names.items()]
+        self._queue_sets = [self._new_queue_set(*each) for each in names.items()]
         #: Other threads wake the loop through this, with something for it to call or with None.
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._slots = Slots(options.threads + HOOK_SLOTS, partial(self._inbox.put, None))
         #: Each claim until it is recorded, and whether the dispatcher knows that it has finished.
         self._claims: dict[Claim, bool] = {}
-        self._bookmarks: dict[str, Any] = {}
+        self._resume_points: dict[str, Any] = {}
         self._unsent = {Milestone.RECOVERED, Milestone.QUEUES_OPEN}
         self._ended = threading.Event()
         self._report = Report()
@@ -128,14 +128,14 @@ class Runner:
 
         def take_note() -> None:
             self._dispatcher.found_items(names)
-            for source in self._sources:
-                source.poller.poll_soon(wait=SHORTEST_INTERVAL * any(names))
+            for queues in self._queue_sets:
+                queues.poller.poll_soon(wait=SHORTEST_INTERVAL * any(names))
 
         self._inbox.put(take_note)
 
-    def _new_source(self, backend: Backend, names: list[str]) -> _Source:
+    def _new_queue_set(self, backend: Backend, names: list[str]) -> _QueueSet:
         interval = backend.poll_interval if self._listen else _SLOW_POLL_INTERVAL
-        return _Source(backend, dict.fromkeys(names), Poller(backend, names, interval))
+        return _QueueSet(backend, dict.fromkeys(names), Poller(backend, names, interval))
 
     def _watch(self) -> None:
         timeouts = watchdog.Watchdog(self._slots.call_on_event_loop)
@@ -147,8 +147,8 @@ class Runner:
 
     def _loop(self) -> None:
         try:
-            for source in self._sources if self._listen else ():
-                _start_thread("listener", source.backend.listen, self.notify, self._ended)
+            for queues in self._queue_sets if self._listen else ():
+                _start_thread("listener", queues.backend.listen, self.notify, self._ended)
             while True:
                 asked_for_items = self._step()
                 if self._is_over():
@@ -166,76 +166,81 @@ class Runner:
             if claim.finished:
                 self._claims[claim] = True
                 self._dispatcher.finished(claim.queue.name, claim.outcomes, claim.duration)
-        for source in self._reachable():
-            if monotonic() >= source.poller.due_at:
-                with self._surviving(source, writing=False):
-                    self._poll(source)
-            if monotonic() >= source.check_at:
-                with self._surviving(source, writing=False):
-                    self._check_for_cancels(source)
+        for queues in self._reachable():
+            if monotonic() >= queues.poller.due_at:
+                with self._handling_outage(queues, writing=False):
+                    self._poll(queues)
+            if monotonic() >= queues.check_at:
+                with self._handling_outage(queues, writing=False):
+                    self._check_for_cancels(queues)
         grants = [] if self._table.closed else self._dispatcher.plan(self._table.room)
         asked_for_items = False
-        for source in self._reachable():
-            with self._surviving(source, writing=True):
-                own = [grant for grant in grants if grant.queue in source.names]
-                self._record_and_claim(source, own)
+        for queues in self._reachable():
+            with self._handling_outage(queues, writing=True):
+                own = [grant for grant in grants if grant.queue in queues.names]
+                self._record_and_claim(queues, own)
                 asked_for_items = asked_for_items or bool(own)
         self._reached(Milestone.RECOVERED, not self._orphans)
         self._reached(Milestone.QUEUES_OPEN, self._dispatcher.queues_open)
         return asked_for_items
 
-    def _poll(self, source: _Source) -> None:
-        names = [] if self._table.closed else self._dispatcher.worth_polling(source.names)
+    def _poll(self, queues: _QueueSet) -> None:
+        names = [] if self._table.closed else self._dispatcher.worth_polling(queues.names)
         # A poll tells nothing about one particular item, so that is simply claimed.
         particular = [name for name in names if self._executors[name].item_id]
-        self._dispatcher.found_items(source.poller.poll([] if particular else names) + particular)
-        self._dispatcher.order_by({n: t for s in self._sources for n, t in s.poller.turns.items()})
+        self._dispatcher.found_items(queues.poller.poll([] if particular else names) + particular)
+        self._dispatcher.order_by(
+            {n: t for s in self._queue_sets for n, t in s.poller.turns.items()}
+        )
         if names:
-            source.outage.end(writing=False)
+            queues.outage.end(writing=False)
 
-    def _check_for_cancels(self, source: _Source) -> None:
-        source.check_at = monotonic() + CHECK_INTERVAL
+    def _check_for_cancels(self, queues: _QueueSet) -> None:
+        queues.check_at = monotonic() + CHECK_INTERVAL
         slow: dict[int, dict[int, Claim]] = {}
         for claim in self._running():
             item_id = claim.item_id
-            if claim.queue.name in source.names and item_id and claim.running_for() > 0.05:
+            if claim.queue.name in queues.names and item_id and claim.running_for() > 0.05:
                 slow.setdefault(claim.token, {})[item_id] = claim
         for token, claims in slow.items():
-            for item_id, cancelled in source.backend.unwanted(token, list(claims)).items():
+            for item_id, cancelled in queues.backend.unwanted(token, list(claims)).items():
                 claims[item_id].note_unwanted(item_id, cancelled=cancelled)
 
-    def _record_and_claim(self, source: _Source, grants: list[Grant]) -> None:
+    def _record_and_claim(self, queues: _QueueSet, grants: list[Grant]) -> None:
         began = monotonic()
         due = {
             claim: claim.pending_writes(is_final=is_final)
             for claim, is_final in self._claims.items()
-            if claim.queue.name in source.names and (is_final or began >= claim.write_at)
+            if claim.queue.name in queues.names and (is_final or began >= claim.write_at)
         }
         writes = list(due.values())
-        for name in self._orphans.keys() & source.names.keys():
+        for name in self._orphans.keys() & queues.names.keys():
             writes += recover(self._executors[name].queue, self._orphans[name])
-        retried = source.postponed if began >= source.retry_locked_at else []
-        if writes and source.outage.is_lock:
+        retried = queues.postponed if began >= queues.retry_locked_at else []
+        if writes and queues.outage.is_lock:
             grants = []  # A lock on one queue must not hold up outcomes and renewals.
         if not (writes or retried or grants):
             return
         for pending in writes:
             if pending.unstarted:
-                self._bookmarks.pop(pending.queue.name, None)
+                self._resume_points.pop(pending.queue.name, None)
         recording, requests = Recording(writes + retried), list(map(self._request, grants))
         try:
-            recorded, results = source.backend.record_and_claim(recording.changes, requests)
+            recorded, results = queues.backend.record_and_claim(recording.changes, requests)
         except DatabaseError as error:
-            if type(error) is not DatabaseError or len(source.names) == 1:
+            if type(error) is not DatabaseError or len(queues.names) == 1:
                 raise
             self._separate(
-                source, {change.queue for change in recording.changes} | {g.queue for g in grants}
+                queues, {change.queue for change in recording.changes} | {g.queue for g in grants}
             )
             return
-        source.outage.end(writing=True)
+        queues.outage.end(writing=True)
         fresh = []
         for grant, result in zip(grants, results, strict=True):
-            executor, self._bookmarks[grant.queue] = self._executors[grant.queue], result.bookmark
+            executor, self._resume_points[grant.queue] = (
+                self._executors[grant.queue],
+                result.resume_point,
+            )
             shares = self._dispatcher.claimed(grant, result, began)
             end, table = self._dispatcher.budget_end(grant.queue), self._table
             claims = [Claim(executor.queue, result, s, end, table, self._health) for s in shares]
@@ -243,11 +248,11 @@ class Runner:
             if claims:
                 fresh.append((executor, claims))
         if later := recording.postponed(recorded):
-            source.retry_locked_at = began + RETRY_LOCKED
-        source.postponed = [each for each in source.postponed if not retried] + later
+            queues.retry_locked_at = began + RETRY_LOCKED
+        queues.postponed = [each for each in queues.postponed if not retried] + later
         if writes or retried:
             self._after_recording(due, writes, recording, recorded, began)
-            for each in self._sources:
+            for each in self._queue_sets:
                 each.poller.poll_soon(busy=any(result.items for result in results))
         for executor, claims in fresh:
             self._slots.start(executor, claims)
@@ -257,7 +262,7 @@ class Runner:
         here, limits = running_here(executor.queue), executor.queue.options.limits
         if limits.concurrency and (unleased := sum(claim.is_unleased for claim in here)):
             limits = limits._replace(concurrency=limits.concurrency - unleased)
-        postponed = (each for source in self._sources for each in source.postponed)
+        postponed = (each for queues in self._queue_sets for each in queues.postponed)
         finished = [
             item.id for each in postponed if each.queue.name == grant.queue for item in each.items
         ]
@@ -270,7 +275,7 @@ class Runner:
             running=frozenset(claim.item_id for claim in here).union(finished),
             item_id=executor.item_id,
             starts_turn=grant.starts_turn,
-            bookmark=self._bookmarks.get(grant.queue),
+            resume_point=self._resume_points.get(grant.queue),
             keep=executor.queue.options.keep,
         )
 
@@ -299,44 +304,44 @@ class Runner:
         self._report.add(report)
         self._send(report)
 
-    def _separate(self, source: _Source, names: set[str]) -> None:
+    def _separate(self, queues: _QueueSet, names: set[str]) -> None:
         """The backend refused a statement for one of these queues, so each goes on by itself."""
         for name in names:
-            del source.names[name]
-            self._sources.append(own := self._new_source(source.backend, [name]))
-            own.postponed = [each for each in source.postponed if each.queue.name == name]
-        source.postponed = [each for each in source.postponed if each.queue.name not in names]
+            del queues.names[name]
+            self._queue_sets.append(own := self._new_queue_set(queues.backend, [name]))
+            own.postponed = [each for each in queues.postponed if each.queue.name == name]
+        queues.postponed = [each for each in queues.postponed if each.queue.name not in names]
 
     @contextmanager
-    def _surviving(self, source: _Source, *, writing: bool) -> Iterator[None]:
+    def _handling_outage(self, queues: _QueueSet, *, writing: bool) -> Iterator[None]:
         """Keep outcomes until the backend is back. A run with an end soon gives it up instead."""
         began = monotonic()
         try:
             yield
         except DatabaseError as error:
-            shared = any(other.backend is not source.backend for other in self._sources)
-            source.outage.extend(error, began, writing=writing, shared=shared)
-            claims = [claim for claim in self._claims if claim.queue.name in source.names]
+            shared = any(other.backend is not queues.backend for other in self._queue_sets)
+            queues.outage.extend(error, began, writing=writing, shared=shared)
+            claims = [claim for claim in self._claims if claim.queue.name in queues.names]
             is_ending = not self._forever or self._table.closed
-            gives_up = is_ending and source.outage.is_too_long(has_outcomes=bool(claims))
+            gives_up = is_ending and queues.outage.is_too_long(has_outcomes=bool(claims))
             running = [claim for claim in claims if not self._claims[claim]]
             for claim in running if not isinstance(error, DatabaseBusy) else ():
                 if gives_up or monotonic() > claim.lapses_at:
-                    claim.cut_transaction()
+                    claim.abort_transaction()
             gives_up = gives_up and not running
-            self._dispatcher.hold_back(source.names, inf if gives_up else source.outage.retry_at)
+            self._dispatcher.hold_back(queues.names, inf if gives_up else queues.outage.retry_at)
             if gives_up:
                 self._error = self._error or error
-                self._sources.remove(source)
+                self._queue_sets.remove(queues)
                 self._claims = {c: ended for c, ended in self._claims.items() if c not in claims}
-                self._orphans = {n: o for n, o in self._orphans.items() if n not in source.names}
+                self._orphans = {n: o for n, o in self._orphans.items() if n not in queues.names}
                 self._unsent.discard(Milestone.RECOVERED)
 
     def _running(self) -> list[Claim]:
         return [claim for claim, has_finished in self._claims.items() if not has_finished]
 
-    def _reachable(self) -> list[_Source]:
-        return [source for source in self._sources if source.outage.retry_at <= monotonic()]
+    def _reachable(self) -> list[_QueueSet]:
+        return [queues for queues in self._queue_sets if queues.outage.retry_at <= monotonic()]
 
     def _reached(self, milestone: Milestone, is_reached: bool) -> None:
         if is_reached and milestone in self._unsent:
@@ -346,7 +351,9 @@ class Runner:
     def _is_over(self) -> bool:
         if self._claims or self._orphans:
             return False
-        if locked := sum(len(each.items) for source in self._sources for each in source.postponed):
+        if locked := sum(
+            len(each.items) for queues in self._queue_sets for each in queues.postponed
+        ):
             self._locked_since = self._locked_since or monotonic()
             if monotonic() < self._locked_since + WAIT_FOR_LOCK:
                 return False
@@ -354,16 +361,16 @@ class Runner:
                 log.warning("%s finished items stayed locked, and may run again.", locked)
         else:
             self._locked_since = 0
-        unpolled = any(source.poller.is_stale for source in self._sources)
+        unpolled = any(queues.poller.is_stale for queues in self._queue_sets)
         return self._table.closed or not self._dispatcher.has_work(unpolled=unpolled)
 
     def _idle_time(self) -> float:
         moments = [self._dispatcher.changes_at()]
-        for source in self._sources:
-            own = (item for item in self._claims.items() if item[0].queue.name in source.names)
+        for queues in self._queue_sets:
+            own = (item for item in self._claims.items() if item[0].queue.name in queues.names)
             write_at = min((0 if ended else claim.write_at for claim, ended in own), default=inf)
-            write_at = min(write_at, source.retry_locked_at if source.postponed else inf)
-            moments.append(max(source.outage.retry_at, min(write_at, source.poller.due_at)))
+            write_at = min(write_at, queues.retry_locked_at if queues.postponed else inf)
+            moments.append(max(queues.outage.retry_at, min(write_at, queues.poller.due_at)))
         return max(0, min(min(moments) - monotonic(), _LONGEST_SLEEP))
 
     def _wait(self, timeout: float) -> None:

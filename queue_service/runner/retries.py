@@ -25,7 +25,7 @@ def interrupted(options: WorkerOptions, item: ClaimedItem, cause: Cause) -> Outc
     if cause in (Cause.TIMED_OUT, Cause.BLOCKED):
         error = f"Timed out after {options.timeout:g} s."
         return retry_or_fail(options, item, error, isolate=cause is Cause.BLOCKED)
-    return RELEASED if cause is Cause.BYSTANDER else LAPSED
+    return RELEASED if cause is Cause.NOT_AT_FAULT else LAPSED
 
 
 def killed_its_process(options: WorkerOptions, item: ClaimedItem, ending: str) -> Outcome:

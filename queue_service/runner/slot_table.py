@@ -18,7 +18,7 @@ class Cause(IntEnum):
     BLOCKED = 2  # It timed out, and kept everything else in its process from running.
     SUSPECT = 3  # Either it or another item kept the process from running.
     CRASHED = 4  # Its process died by itself.
-    BYSTANDER = 5  # We killed its process because of another item, or to stop in time.
+    NOT_AT_FAULT = 5  # We killed its process because of another item, or to stop in time.
 
 
 class SlotStatus(ctypes.Structure):

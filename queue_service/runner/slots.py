@@ -107,8 +107,8 @@ class Slots:
                 if not future.cancelled():
                     await asyncio.wait([asyncio.wrap_future(future)])
                 elif claim.cause:  # It never got a thread.
-                    claim.excuse()
-            if claim.cause and claim.table.supervised and _has_programs():
+                    claim.mark_not_at_fault()
+            if claim.cause and claim.table.supervised and _has_subprocesses():
                 claim.abandon(claim.cause)  # They may be its own, and end only with this process.
                 await asyncio.Event().wait()
             claim.outcomes.append(outcome)
@@ -138,7 +138,7 @@ class Slots:
                     loop.run_forever()
 
 
-def _has_programs() -> bool:
+def _has_subprocesses() -> bool:
     import psutil
 
     return bool(psutil.Process().children())

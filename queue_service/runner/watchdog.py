@@ -27,7 +27,7 @@ class Watchdog:
 
     def check(self, claims: list[Claim]) -> None:
         """Call it every `INTERVAL`, on a thread that does nothing slow."""
-        self._excuse(claims, monotonic() - self._due_at, 0)
+        self._extend_timeouts(claims, monotonic() - self._due_at, 0)
         for claim in claims:
             if not claim.queue.is_async and claim.overdue_by() > 0:
                 claim.abandon(Cause.TIMED_OUT)
@@ -42,7 +42,7 @@ class Watchdog:
 
     def _check_tasks(self, claims: list[Claim]) -> None:
         """This runs on the event loop, so no item is blocking it now."""
-        self._excuse(claims, monotonic() - (self._asked_at or 0), INTERVAL)
+        self._extend_timeouts(claims, monotonic() - (self._asked_at or 0), INTERVAL)
         self._asked_at = None
         for claim in claims:
             if claim.cause and claim.overdue_by() > CANCEL_TIME:
@@ -50,7 +50,7 @@ class Watchdog:
             elif claim.overdue_by() > 0:
                 claim.interrupt(Cause.TIMED_OUT)
 
-    def _excuse(self, claims: list[Claim], lateness: float, unnoticed: float) -> None:
+    def _extend_timeouts(self, claims: list[Claim], lateness: float, unnoticed: float) -> None:
         """Postpone the timeouts of items that another may have kept from running.
 
         The delay may have begun up to `unnoticed` seconds before it was measured.
@@ -74,7 +74,7 @@ def _check_blocked_loop(claims: list[Claim]) -> None:
                 claim.abandon(Cause.SUSPECT)
     elif blocker.overdue_by() > 0:
         for claim in claims:
-            claim.abandon(Cause.BLOCKED if claim is blocker else Cause.BYSTANDER)
+            claim.abandon(Cause.BLOCKED if claim is blocker else Cause.NOT_AT_FAULT)
     else:
         for claim in set(claims) - {blocker}:
             claim.postpone_timeout(CANCEL_TIME)

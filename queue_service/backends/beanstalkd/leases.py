@@ -194,7 +194,7 @@ class Leases:
         queue, delay = job.stats["tube"], self._ttr
         with suppress(greenstalk.NotFoundError):
             if job_id := rewrite(
-                connection, job, queue, delay, self._ttr, suspicion=Suspicion.KILLER
+                connection, job, queue, delay, self._ttr, suspicion=Suspicion.CRASHED_BEFORE
             ):
                 return Job.of(connection.reserve_job(job_id), connection.stats_job(job_id))
         return None

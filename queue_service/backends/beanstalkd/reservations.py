@@ -59,7 +59,7 @@ def finish(connection: Connection, lease: Lease, queue: str, outcome: Outcome, t
         case Action.RETRY | Action.FAIL:
             error = StoredError(outcome.attempt, micros(time.time()), outcome.error)
             header["attempts"], header["errors"] = outcome.attempt, (*job.header.errors, error)
-            header["suspicion"] = Suspicion.KILLER * outcome.isolate
+            header["suspicion"] = Suspicion.CRASHED_BEFORE * outcome.isolate
             queue = FAILED + queue if outcome.action is Action.FAIL else queue
         case Action.REQUEUE:
             header["priority"] = max(job.stats["pri"], NORMAL_PRIORITY)

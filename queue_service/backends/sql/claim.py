@@ -34,13 +34,13 @@ from queue_service.backends.sql.transaction import Transaction
 from queue_service.times import SECOND, micros
 
 #: One claim makes at most this many due items ready, so that no claim takes long.
-_WAKE_LIMIT = 5000
+_MOST_DUE = 5000
 #: Larger payloads are fetched in a second step, once it is known how many are wanted.
 _INLINE_BYTES = 16 * 1024
 #: A claim from the head that takes this many seconds is passing dead index entries, which an old
 #: snapshot keeps. For ten times as long, claims then go on from where the last one ended.
-_SLOW_HEAD = 0.025
-#: Holders who were shut out of SQLite get this many seconds to renew before we take their items.
+_SLOW_SCAN = 0.025
+#: Holders who had to wait for SQLite's write lock get this many seconds to renew their leases.
 _RENEWAL_TIME = 0.25
 
 _c = items.c
@@ -60,12 +60,14 @@ _FLAGS = case(
     (_c.deadline < number("now") + literal_column(str(SECOND)), literal_column(str(_EXPIRES_SOON))),
     else_=_ZERO,
 )
-#: The fields of a `ClaimedItem`. A token that is still there belongs to a lease that has lapsed.
+#: A `Suspicion` is 1 for the token of a lease that has lapsed, plus 2 for an isolated run.
+_SUSPICION = case((_c.token.is_(None), _ZERO), else_=_ONE) + _c.suspect * literal_column("2")
+#: The fields of a `ClaimedItem`.
 _FIELDS = select(
     _c.id,
     case((_SIZE <= _INLINE_BYTES, as_bytes(_c.data))),
     _c.attempts,
-    case((_c.token.is_(None), _ZERO), else_=_ONE) + _c.suspect + _c.suspect + _FLAGS,
+    _SUSPICION + _FLAGS,
     _c.created,
     _c.item_key,
     _SIZE,
@@ -89,10 +91,10 @@ _PAUSED = select(tables.queues.c.paused_until).where(tables.queues.c.name == bin
 _ANY_DUE = _NOT_READY.where(_c.expire <= NOW).limit(_ONE)
 _STATE = select(NOW, _PAUSED.scalar_subquery(), _ANY_DUE.scalar_subquery())
 _STATE_WITHOUT_DUE = select(NOW, _PAUSED.scalar_subquery(), null())
-_DUE = _NOT_READY.where(_c.expire <= number("now")).limit(_WAKE_LIMIT)
+_DUE = _NOT_READY.where(_c.expire <= number("now")).limit(_MOST_DUE)
 _DUE = _DUE.with_for_update(skip_locked=True)
-_WAKE = update_by_id(items).where(among(_c.id, "ids")).values(expire=_ZERO)
-_LEASE = _WAKE.values(
+_MAKE_READY = update_by_id(items).where(among(_c.id, "ids")).values(expire=_ZERO)
+_LEASE = _MAKE_READY.values(
     token=number("holder"),
     expire=number("until"),
     fresh=func.nullif(_c.fresh, _ONE),
@@ -107,7 +109,7 @@ _HELD_IDS = select(_c.id).where(_IN_QUEUE, _c.expire.between(_ONE, NOW + number(
 _HELD_ITEMS = using_index(_FIELDS.where(among(_c.id, "ids"), _HELD), items)
 
 
-class _Bookmark(NamedTuple):
+class _ResumePoint(NamedTuple):
     #: Where in the claim index the last claim ended, if the next is to go on from there.
     place: dict[str, int] | None = None
     #: The time at which claims return to the head of the queue.
@@ -117,7 +119,7 @@ class _Bookmark(NamedTuple):
 
 def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
     result, name = ClaimResult(), request.queue
-    place, head_at, waited = request.bookmark or _Bookmark()
+    place, head_at, waited = request.resume_point or _ResumePoint()
     place = place if result.asked_at < head_at else None
     if request.limits != (None, None):
         queues.lock(tx, name)
@@ -126,9 +128,11 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
         return ClaimResult(paused_for=(paused_until - now) / SECOND)
     if due is not None:
         if not (request.by_hand or waited) and tx.dialect.just_stalled():
-            return ClaimResult(wait=_RENEWAL_TIME, bookmark=_Bookmark(waited_for_renewals=True))
+            return ClaimResult(
+                wait=_RENEWAL_TIME, resume_point=_ResumePoint(waited_for_renewals=True)
+            )
         if ids := tx.column(_DUE, name=name, now=now):
-            tx.run(_WAKE, ids=ids)
+            tx.run(_MAKE_READY, ids=ids)
 
     limit, wait = limits.allowance(tx, request, now)
     if not limit:
@@ -138,16 +142,16 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
     ready = _lock_ready(tx, request, limit, place, now)
     if _end_unwanted(tx, request, ready):
         # Such items mostly come in a row, so many more are looked at than the request asked for.
-        _end_unwanted(tx, request, _lock_ready(tx, request, _WAKE_LIMIT // 5, place, now))
+        _end_unwanted(tx, request, _lock_ready(tx, request, _MOST_DUE // 5, place, now))
         return ClaimResult(more=True)
-    if not place and (took := monotonic() - result.asked_at) > _SLOW_HEAD:
+    if not place and (took := monotonic() - result.asked_at) > _SLOW_SCAN:
         head_at = monotonic() + min(10 * took, 2)
     _choose(ready, request, result)
     is_full = len(ready) == limit and not request.item_id
     result.more = is_full or len(result.items) < len(ready) or bool(place)
     if len(result.items) == limit > 1 and monotonic() < head_at:
         [row] = tx.rows(_PLACE, id=ready[-1].id)
-        result.bookmark = _Bookmark(dict(zip(_PLACE_NAMES, row, strict=True)), head_at)
+        result.resume_point = _ResumePoint(dict(zip(_PLACE_NAMES, row, strict=True)), head_at)
     if result.items:
         _lease(tx, request, result, now)
     return result

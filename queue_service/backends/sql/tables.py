@@ -27,17 +27,17 @@ items = Table(
     metadata,
     Column("id", Id, primary_key=True),
     Column("queue", Name, nullable=False),
-    _number("expire"),  # 0 when ready, else when the lease or the delay ends
-    _number("precedence"),  # the negated priority
-    _number("position"),  # when it joined the back of the queue
+    _number("expire"),  # It is 0 when ready, or else when the lease or the delay ends.
+    _number("precedence"),  # It is the negated priority.
+    _number("position"),  # It is when the item joined the back of its queue.
     _number("created"),
-    _number("due"),  # when it could first have started
+    _number("due"),  # It is when the item could first have started.
     _counter("attempts"),
-    _counter("suspect"),  # 1 from a run alone in its process until it gets a worker's answer
-    Column("token", BigInteger),  # the holder's; it outlasts a lapsed lease
-    Column("fresh", SmallInteger),  # 1 until a keyed item's first claim; see `keys`
+    _counter("suspect"),  # It is 1 while the item runs isolated after a crash.
+    Column("token", BigInteger),  # It is the holder's, and stays after a lease has lapsed.
+    Column("fresh", SmallInteger),  # While it is set, the key is unique. See `keys`.
     Column("item_key", Name),
-    Column("slack", Bytes),  # see `items._slack`
+    Column("slack", Bytes),  # It is padding. See `enqueue._slack`.
     Column("errors", Bytes),
     Column("data", Bytes, nullable=False),
     Column("mark", BigInteger),  # See `finish.Mark`.

@@ -56,8 +56,8 @@ _CAUSES = {
     State.IMPORTING: Cause.CRASHED,
     State.WORKING: Cause.CRASHED,
     State.DRAINING: Cause.CRASHED,
-    State.FINISHED: Cause.BYSTANDER,
-    State.KILLED: Cause.BYSTANDER,
+    State.FINISHED: Cause.NOT_AT_FAULT,
+    State.KILLED: Cause.NOT_AT_FAULT,
     State.UNRESPONSIVE: Cause.SUSPECT,  # If only one item was running, it is BLOCKED instead.
 }
 

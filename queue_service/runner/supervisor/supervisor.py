@@ -14,7 +14,7 @@ from queue_service.runner.recovery import Milestone, OrphanedClaim
 from queue_service.runner.report import Report
 from queue_service.runner.signals import handling, stop_signals
 from queue_service.runner.supervisor.child import App, ChildProcess, State
-from queue_service.runner.supervisor.processes import adopt_orphans, reap, signal_group
+from queue_service.runner.supervisor.processes import become_subreaper, reap, signal_group
 
 log = logging.getLogger("queue_service")
 
@@ -140,7 +140,7 @@ class Supervisor:
         self.report = Report()
 
     def run(self) -> None:
-        adopt_orphans()
+        become_subreaper()
         try:
             with handling(stop_signals(), self._on_stop), handling([signal.SIGCONT], self._resume):
                 while not all(restarter.is_over for restarter in self._restarters):

@@ -41,9 +41,7 @@ class OwnConnection:
     may_have_switched = False
     #: Whether a worker may have changed something that we cannot undo, so no other may have it.
     is_tainted = False
-    #: Whether the worker's writes may be committed early by a change of the schema, on MySQL.
-    may_commit_early = False
-    #: Whether a routine did commit them, although the worker then failed.
+    #: Whether a stored procedure has committed some of the worker's writes, on MySQL.
     has_committed_early = False
     #: The longest wait for the answer to one statement, or for SQLite's write lock.
     timeout = MAX_IDLE_TIME
@@ -159,8 +157,11 @@ class OwnConnection:
         """No query may then take over `timeout` seconds, and `terminate` can find `label`."""
         raise NotImplementedError
 
-    def check_call(self, method: str, sql: str) -> None:
-        """Look at a worker's call before the driver gets it, and raise `UsageError` to refuse."""
+    def check_call(self, method: str, sql: str, may_commit_early: bool) -> None:
+        """Look at a worker's call before the driver gets it, and raise `UsageError` to refuse.
+
+        `may_commit_early` allows a change of the schema that commits the writes before it.
+        """
 
     def adopt_cursor(self, cursor: Any) -> None:
         """Set up a cursor that the worker has just made."""

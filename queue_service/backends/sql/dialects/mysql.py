@@ -192,7 +192,7 @@ class _Connection(OwnConnection):
                 # This asks again, because another worker may have that connection by now.
                 self.execute(f"KILL IS_USED_LOCK({_label_lock(label, session)})")
 
-    def check_call(self, method: str, sql: str) -> None:
+    def check_call(self, method: str, sql: str, may_commit_early: bool) -> None:
         if method in _METHODS_THAT_END:
             raise UsageError(NO_TRANSACTION_CONTROL)
         if not (sql or method.startswith(_METHODS_THAT_SET)):
@@ -200,7 +200,7 @@ class _Connection(OwnConnection):
         for statement, is_unusual in statements.split(sql, statements.MYSQL):
             if not _COMMITS_FIRST.match(statement):
                 self._holds_writes |= statement.startswith(_WRITES)
-            elif self._holds_writes and not self.may_commit_early:
+            elif self._holds_writes and not may_commit_early:
                 raise UsageError(
                     f"MySQL would commit the worker's writes before {statement.split()[0].upper()}."
                     " Send that before the first write, or in an update."

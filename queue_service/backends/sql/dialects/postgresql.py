@@ -176,7 +176,7 @@ class _Connection(OwnConnection):
         has_hooks = set(customisations(self.engine)) - {"connect_args"}
         self._can_reset = self._is_direct and not has_hooks
 
-    def check_call(self, method: str, sql: str) -> None:
+    def check_call(self, method: str, sql: str, may_commit_early: bool) -> None:
         self.is_tainted |= method.startswith(("set_", "add_"))  # These configure the driver.
         if not (sql or method.startswith(("execute", "callproc"))):
             return

@@ -38,7 +38,7 @@ class GuardedTransaction:
         self._own: OwnConnection | None = None
         self.ended = False
         #: It is set if the database could not even begin, which is no fault of the user's code.
-        self.refusal: DatabaseUnavailable | None = None
+        self.begin_error: DatabaseUnavailable | None = None
         #: When it began, and the seconds that beginning took.
         self.began_at = self.waited = 0.0
         self._expected_duration, self._may_commit_early = 0.0, False
@@ -90,12 +90,12 @@ class GuardedTransaction:
         """Begin if need be, and return the connection if the transaction is still sound."""
         if not self.is_open:
             raise UsageError(NOT_YOURS)
-        self._require_sound()
+        self._raise_if_failed()
         if (own := self._own) is None:
             own = self._begin()
         elif not own.in_transaction():
             self._fail(f"Let database errors leave the worker. {NO_TRANSACTION_CONTROL}")
-            self._require_sound()
+            self._raise_if_failed()
         return own
 
     def is_using(self, own: OwnConnection) -> bool:
@@ -106,10 +106,10 @@ class GuardedTransaction:
         if own is not self.use():
             raise UsageError("This cursor was made before a rollback. Make a new one.")
         with own.call_lock:
-            self._require_sound()
+            self._raise_if_failed()
             sql = _text(args[0], own.raw) if args and method.startswith(_SENDS_SQL) else ""
             try:
-                own.check_call(method, sql)
+                own.check_call(method, sql, self._may_commit_early)
             except UsageError as error:
                 self._fail(str(error))
                 raise
@@ -129,9 +129,11 @@ class GuardedTransaction:
         self._half_written = None
         if not self._has_savepoint:
             self._release(None)
-            if isinstance(self._failure, DatabaseBusy):  # The user has given up the same writes.
+            if isinstance(
+                self._failure, DatabaseBusy
+            ):  # The user has rolled back, so may start again.
                 self._failure = self._conflict = None
-            self._require_sound()
+            self._raise_if_failed()
             return
         try:
             self.use().execute("ROLLBACK TO SAVEPOINT qs_worker")
@@ -174,7 +176,7 @@ class GuardedTransaction:
         own = self.use()
         try:
             with own.call_lock:
-                self._require_sound()
+                self._raise_if_failed()
                 return work(own)
         except self.connector.driver_error as error:
             self._note(own, error)
@@ -189,7 +191,7 @@ class GuardedTransaction:
             own = self.use()
             try:
                 with own.call_lock:
-                    self._require_sound()
+                    self._raise_if_failed()
                     is_clean = own.end_worker(commit=True)
             except self.connector.driver_error as error:
                 raise self.connector.explain(error, committing=True) from None
@@ -204,7 +206,7 @@ class GuardedTransaction:
             self._fail(error)
         elif self._conflict and own.awaits_rollback(error):
             self._fail(self._conflict)
-            self._require_sound()
+            self._raise_if_failed()
         elif kind is ErrorKind.CONTENDED:
             self._conflict = error
         elif kind is ErrorKind.READ_ONLY:
@@ -223,7 +225,7 @@ class GuardedTransaction:
             f"{_ENDED_EARLY} The database said: {said}. Let such errors leave the worker."
         )
 
-    def _require_sound(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._is_aborted:
             raise DatabaseUnavailable(f"{_ENDED_EARLY} It timed out or lost its lease.")
         if self._failure:
@@ -236,15 +238,14 @@ class GuardedTransaction:
         try:
             own = self.connector.begin_worker(self._timeout, self._expected_duration, self.label)
         except DatabaseUnavailable as error:
-            self.refusal = error
+            self.begin_error = error
             raise
-        own.may_commit_early = self._may_commit_early
         with self._abort_lock:
             self._own, self.began_at = own, monotonic()
         self.waited += self.began_at - asked_at
         if self._is_aborted:
             self._release(None)
-            self._require_sound()
+            self._raise_if_failed()
         return own
 
     def _detach(self) -> OwnConnection | None:

@@ -125,7 +125,7 @@ class SQLWorkerTransaction(GuardedTransaction):
 
         def finish() -> None:
             nonlocal committed
-            self._require_sound()
+            self._raise_if_failed()
             if not only_if_written or self._may_have_written():
                 self._run(last_write)
                 committed = True

@@ -173,7 +173,7 @@ class SQLiteConnection(OwnConnection):
             self.execute("PRAGMA cache_spill = 16000")
         self._changes = self._count_changes()
 
-    def check_call(self, method: str, sql: str) -> None:
+    def check_call(self, method: str, sql: str, may_commit_early: bool) -> None:
         # A ROLLBACK needs no refusal, because the next call finds that the transaction is gone.
         if method == "executescript":
             raise UsageError("executescript would commit. Send one statement at a time.")
