@@ -59,9 +59,12 @@ def _kept(bench: Bench, database: str, count: int) -> Iterator[Result]:
     def status_time(contender: OursAsTasks) -> float:
         return _milliseconds(lambda _: operations.status(contender.service), range(100))
 
-    # Claims and deletions alike have left dead rows in the full database, so both start in use.
     empty.add_all(list(range(1000)))
     empty.drain(1000)
+    if database == "postgresql":
+        # Any large drain leaves dead rows in the queue's table, until autovacuum comes by.
+        for each in (full, empty):
+            each.service.database.read(lambda tx: tx.send("VACUUM qs_items"))
     ours, theirs = bench.medians(*(partial(claim_rate, each) for each in (full, empty)), repeats=7)
     yield Result(f"A claim beside {about}", ours, "Without them", theirs, 0.9)
     ours, theirs = bench.medians(*(partial(status_time, each) for each in (full, empty)), repeats=7)

@@ -5,7 +5,6 @@ Every moment is an integer: microseconds since 1970 on the backend's clock.
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from time import monotonic
 from typing import Any, Literal, NamedTuple, get_args
@@ -192,8 +191,7 @@ class Action(Enum):
 Progress = tuple[float, str]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Outcome:
+class Outcome(msgspec.Struct, frozen=True, eq=False, gc=False):
     action: Action
     #: In seconds.
     delay: float | None = None

@@ -27,7 +27,7 @@ def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     """Call the function and return its result. If that is awaitable, run it on an event loop."""
     depth = _fork_depth
     try:
-        result = function(*args, **kwargs)
+        result = function(*args, **kwargs) if kwargs else function(*args)
     except BaseException as error:
         if depth != _fork_depth:
             _exit_fork(error)

@@ -146,14 +146,21 @@ class WorkerExecutor(Executor):
         )
         self._function, self._around = function, around
         self._decode, self._results = worker.queue.codec.decode, worker.settings.results
+        self._parse, self._call, self._wants = (
+            worker.queue.codec.parse,
+            function.call,
+            function.wants,
+        )
         #: A task's data is its keyword arguments.
         self._is_task = function.data_parameter is None
 
     def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
-        data = self._data(item)
-        if not (self._function.wants or self._around):
-            call = self._function.call
-            result = call_user(call, **data) if self._is_task else call_user(call, data)
+        try:  # An item that does nothing takes a few microseconds, so each call here counts.
+            data = self._parse(item.payload)
+        except Exception:
+            data = self._data(item)
+        if not (self._wants or self._around):
+            result = call_user(self._call, **data) if self._is_task else call_user(self._call, data)
             return DONE if result is None else self.done(result)
         with self._around_item(claim, item, data) as supplied:
             args, kwargs = ((), data | supplied) if self._is_task else ((data,), supplied)

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from queue_service.backends.records import (
     DONE,
@@ -49,10 +50,7 @@ class Recording:
             if pending.outcomes.count(DONE) == len(pending.outcomes):
                 self._add(pending, DONE, pending.items)
             else:
-                for item, outcome in zip(pending.items, pending.outcomes, strict=True):
-                    if outcome.result is not None:
-                        self._results[item.id] = outcome.result
-                    self._add(pending, DONE if outcome.result else outcome, [item])
+                self._add_each(pending)
             self._add(pending, _UNSTARTED, pending.unstarted)
             if pending.running:
                 self._add(pending, Outcome(Action.RENEW, pending.lease_time), [pending.running])
@@ -93,6 +91,16 @@ class Recording:
                 executor.count(report, outcome, items[: answer.applied])
             _log(name, items, outcome if answer.applied else LOST)
         return report
+
+    def _add_each(self, pending: PendingWrites) -> None:
+        with_results = []
+        for item, outcome in zip(pending.items, pending.outcomes, strict=True):
+            if outcome.result is None:
+                self._add(pending, outcome, [item])
+            else:
+                self._results[item.id] = outcome.result
+                with_results.append(item)
+        self._add(pending, DONE, with_results)
 
     def _add(self, pending: PendingWrites, outcome: Outcome, items: list[ClaimedItem]) -> None:
         if items:

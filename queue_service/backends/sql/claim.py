@@ -98,7 +98,6 @@ _LEASE = _MAKE_READY.values(
     token=number("holder"),
     expire=number("until"),
     fresh=func.nullif(_c.fresh, _ONE),
-    progress=null(),
     slack=null(),
     suspect=number("isolated"),
     attempts=_c.attempts + number("attempt"),
@@ -140,13 +139,14 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
             wait=wait if wait and tx.rows(_HEAD, name=name, limit=1, now=now) else None
         )
     ready = _lock_ready(tx, request, limit, place, now)
-    if _end_unwanted(tx, request, ready):
+    suspicions = [item.suspicion for item in ready]
+    if any(suspicions) and _end_unwanted(tx, request, ready):
         # Such items mostly come in a row, so many more are looked at than the request asked for.
         _end_unwanted(tx, request, _lock_ready(tx, request, _MOST_DUE // 5, place, now))
         return ClaimResult(more=True)
     if not place and (took := monotonic() - result.asked_at) > _SLOW_SCAN:
         head_at = monotonic() + min(10 * took, 2)
-    _choose(ready, request, result)
+    _choose(ready, suspicions, request, result)
     is_full = len(ready) == limit and not request.item_id
     result.more = is_full or len(result.items) < len(ready) or bool(place)
     if len(result.items) == limit > 1 and monotonic() < head_at:
@@ -189,10 +189,11 @@ def _end_unwanted(tx: Transaction, request: ClaimRequest, ready: list[ClaimedIte
     return bool(unwanted)
 
 
-def _choose(ready: list[ClaimedItem], request: ClaimRequest, result: ClaimResult) -> None:
+def _choose(
+    ready: list[ClaimedItem], suspicions: list[int], request: ClaimRequest, result: ClaimResult
+) -> None:
     """Stop before a suspect or too many bytes. A suspect at the head is taken by itself."""
-    suspicions, sizes = [item.suspicion for item in ready], [item.size for item in ready]
-    wanted = len(ready)
+    sizes, wanted = [item.size for item in ready], len(ready)
     if sum(sizes) > CLAIM_BYTES:
         wanted = max(1, sum(total <= CLAIM_BYTES for total in accumulate(sizes)))
     if any(suspicions[:wanted]):

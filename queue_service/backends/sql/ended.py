@@ -7,8 +7,9 @@ counts. Those inserts never wait for each other, and `prune` adds them up.
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
+from typing import Any
 
-from sqlalchemy import bindparam, func, insert, select
+from sqlalchemy import FromClause, Insert, bindparam, func, insert, select
 
 from queue_service.backends.records import ADD_BYTES, CLAIM_BYTES, KEPT_STATES, State
 from queue_service.backends.sql.expressions import NOW, among, delete_by_id, number, using_index
@@ -18,19 +19,24 @@ from queue_service.backends.sql.transaction import Row, Transaction
 #: One transaction removes at most this many items, so that it holds its locks only briefly.
 PRUNE_STEP = 1000
 
-_e, _i, _n = ended.c, items.c, ended_counts.c
-_COPIED = ["id", "queue", "precedence", "created", "due", "item_key", "item_group"]
-_COPIED += ["progress", "errors", "data"]
-_KEEP = insert(ended).from_select(
-    [*_COPIED, "attempts", "state", "ended", "kept_until"],
-    using_index(
-        select(
-            *(_i[name] for name in _COPIED),
-            *(_i.attempts + number("attempt"), number("state"), NOW, NOW + number("keep")),
-        ).where(among(_i.id, "ids")),
-        items,
-    ),
-)
+_e, _n = ended.c, ended_counts.c
+COPIED = ["id", "queue", "precedence", "created", "due", "item_key", "item_group"]
+COPIED += ["progress", "errors", "data"]
+
+
+def copying_from(source: FromClause) -> Insert:
+    """A statement that copies the items with `ids`, or all that another statement returns."""
+    c = source.c
+    rows = select(
+        *(c[name] for name in COPIED),
+        *(c.attempts + number("attempt"), number("state"), NOW, NOW + number("keep")),
+    )
+    if source is items:
+        rows = using_index(rows.where(among(c.id, "ids")), items)
+    return insert(ended).from_select([*COPIED, "attempts", "state", "ended", "kept_until"], rows)
+
+
+_KEEP = copying_from(items)
 _RESULT_SIZE = select(func.length(results.c.data)).where(results.c.id == _e.id).scalar_subquery()
 _REMOVABLE = select(_e.id, _e.queue, _e.state, func.length(_e.data), _RESULT_SIZE)
 _BY_ID = using_index(_REMOVABLE.where(among(_e.id, "ids")), ended)
@@ -64,14 +70,22 @@ def keep(
     _count(tx, {(queue, code): len(ids)})
 
 
-def store_results(tx: Transaction, values: Mapping[int, bytes]) -> None:
-    piece: dict[int, bytes] = {}
-    size = 0
-    for place, (item_id, value) in enumerate(values.items(), 1):
-        piece[item_id], size = value, size + len(value)
-        if size >= ADD_BYTES or place == len(values):
-            tx.load(results, {}, {"id": list(piece), "data": list(piece.values())})
-            piece, size = {}, 0
+def move(tx: Transaction, statement: Insert, queue: str, length: int, **values: Any) -> list[int]:
+    """Keep as done the items that `statement` deletes and copies, and return their ids."""
+    if tx.rows(_BY_ID, ids=values["ids"]):  # Only `keep` can make room for an id that is reused.
+        return []
+    moved = tx.column(statement, state=0, keep=length, attempt=1, **values)
+    _count(tx, {(queue, 0): len(moved)})
+    return moved
+
+
+def store_results(tx: Transaction, ids: list[int], values: Mapping[int, bytes]) -> None:
+    ids = [item_id for item_id in ids if item_id in values]
+    payloads = [values[item_id] for item_id in ids]
+    step = max(1, ADD_BYTES // max(map(len, payloads), default=1))
+    for start in range(0, len(ids), step):
+        piece = slice(start, start + step)
+        tx.load(results, {}, {"id": ids[piece], "data": payloads[piece]})
 
 
 def counts(tx: Transaction) -> Iterable[tuple[str, State, int]]:

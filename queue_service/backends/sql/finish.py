@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from itertools import starmap
+from itertools import chain, starmap
 from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import BigInteger, bindparam, case, func, literal_column, null, select
 
 from queue_service.backends.records import KEPT_ERRORS, Action, Change, Recorded, State, StoredError
-from queue_service.backends.sql import ended, failures, limits, queues, series
+from queue_service.backends.sql import ended, failures, limits, queues, series, tables
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -44,6 +44,8 @@ class Ending(NamedTuple):
     keep: float = 0
     #: Whether it ends with an attempt that is not counted in its row yet.
     attempt: bool = False
+    #: It is False if the items are known not to repeat, which saves a query.
+    may_repeat: bool = True
 
 
 class _Held(msgspec.Struct, gc=False):
@@ -51,6 +53,7 @@ class _Held(msgspec.Struct, gc=False):
     mark: int | None
     time_left: int | None
     errors: bytes | None
+    repeats: bool
 
 
 _c = items.c
@@ -65,10 +68,12 @@ _DELETE_PLAIN = delete_by_id(items).where(_PLAIN)
 _FREE = using_index(select(_c.id).where(_PLAIN), items).with_for_update(skip_locked=True)
 _DELETE_FREE = delete_by_id(items).where(_c.id == _FREE.scalar_subquery())
 _COUNT_FREE = _FREE.with_only_columns(func.count())
+_DELETED = _DELETE_PLAIN.returning(*(_c[name] for name in ended.COPIED), _c.attempts).cte()
+_MOVE_PLAIN = ended.copying_from(_DELETED).returning(tables.ended.c.id)
 _IDS = select(_c.id).where(_IN_QUEUE).limit(number("limit"))
 _UNLEASED_IDS = _IDS.where(_c.token.is_(None)).with_for_update()
 _MARKS = using_index(select(_c.id, _c.mark).where(_HELD), items)
-_ROWS = _MARKS.add_columns(_c.deadline - NOW, as_bytes(_c.errors))
+_ROWS = _MARKS.add_columns(_c.deadline - NOW, as_bytes(_c.errors), _c.series.is_not(None))
 _LOCK, _LOCK_FREE = _ROWS.with_for_update(), _ROWS.with_for_update(skip_locked=True)
 
 _UPDATE = update_by_id(items).where(_AMONG)
@@ -80,6 +85,7 @@ _CLEAR_ATTEMPTS = (
 _RELEASE = _UPDATE.values(
     token=null(),
     suspect=number("isolate"),
+    progress=null(),
     expire=case((_DELAY > _ZERO, NOW + _DELAY), else_=_ZERO),
     due=case((_DELAY > _ZERO, NOW + _DELAY), else_=_c.due),
 )
@@ -93,28 +99,36 @@ _STORE_ERRORS = _UPDATE.values(values_of(items, "attempts", "errors"))
 
 
 def end_items(
-    tx: Transaction, ids: list[int], ending: Ending | None = None, *, token: int | None = None
+    tx: Transaction,
+    ids: list[int],
+    ending: Ending | None = None,
+    *,
+    token: int | None = None,
+    results: Mapping[int, bytes] = {},
 ) -> int:
     """The one function through which every item leaves its queue. It returns how many did.
 
-    With an `ending`, the items must be locked. They are kept as it says, and those that repeat get
-    their successors. Without one they are just deleted. With a `token` too, that spares those which
-    are not leased under it, or which need an ending.
+    They are kept as `ending` says, or else just deleted. With a `token`, only plain items end,
+    which are leased under it, have no mark and do not repeat. Otherwise, items that are to be kept
+    must be locked, and those that repeat get their successors.
     """
     if not ids:
         return 0
-    if ending:
-        queue, state, keep, attempt = ending
+    if ending is None:
+        return tx.change(_DELETE, ids=ids) if token is None else _delete_plain(tx, ids, token)
+    queue, state, keep, attempt, may_repeat = ending
+    if token is not None:
+        ids = ended.move(tx, _MOVE_PLAIN, queue, micros(keep), ids=ids, holder=token)
+        ended.store_results(tx, ids, results)
+        return len(ids)
+    if may_repeat:
         end_items(tx, series.add_successors(tx, ids), Ending(queue, "failed"))
-        if state == "failed":
-            failures.keep(tx, ids)
-        elif keep := keep if state == "done" else max(keep, _SHORTEST_KEEP):
-            ended.keep(tx, queue, ids, state, micros(keep), attempt=attempt)
-    if token is None:
-        return tx.change(_DELETE, ids=ids)
-    # For one item, PostgreSQL can skip a lock within the same statement at little cost.
-    can_skip = len(ids) == 1 and not (tx.dialect.single_writer or tx.dialect.locks_gaps)
-    return tx.change(_DELETE_FREE if can_skip else _DELETE_PLAIN, ids=ids, holder=token)
+    if state == "failed":
+        failures.keep(tx, ids)
+    elif keep := keep if state == "done" else max(keep, _SHORTEST_KEEP):
+        ended.keep(tx, queue, ids, state, micros(keep), attempt=attempt)
+        ended.store_results(tx, ids, results if state == "done" else {})
+    return tx.change(_DELETE, ids=ids)
 
 
 def end_some(tx: Transaction, queue: str, limit: int, *, spare_leased: bool = False) -> int:
@@ -128,10 +142,12 @@ def record(
 ) -> list[Recorded]:
     """Make the changes. Unless we are to `wait`, items that someone has locked are left out.
 
-    Most items are simply deleted. For several on PostgreSQL, that statement cannot skip locks, so
-    the caller gives it a short lock timeout, and tries again with `expect_locks`.
+    Most items are simply deleted. For several, that statement cannot skip locks. It soon fails
+    instead, and the caller tries again with `expect_locks`.
     """
-    counts = [_end_plain(tx, change, wait, expect_locks) for change in changes]
+    # A report must be stored before its item is kept, so the quick way is then left out too.
+    slowly = expect_locks or any(c.keep and c.outcome.action is Action.REPORT for c in changes)
+    counts = [_end_plain(tx, change, wait, slowly) for change in changes]
     unfinished: dict[int, list[int]] = defaultdict(list)
     for change, count in zip(changes, counts, strict=True):
         if count < len(change.ids) and change.outcome.action is not Action.LOST:
@@ -149,13 +165,8 @@ def record(
         locked = [item_id for item_id in change.ids if item_id in busy] if busy else []
         recorded.append(Recorded(count + len(held) - len(cancelled), cancelled, locked))
     for ending, ids in endings.items():
-        end_items(tx, ids, ending)
-        if ending.state == "done" and ending.keep:
-            kept = set(ids)
-            values = (each for change in changes for each in change.results.items())
-            ended.store_results(
-                tx, {item_id: value for item_id, value in values if item_id in kept}
-            )
+        results = dict(chain.from_iterable(change.results.items() for change in changes))
+        end_items(tx, ids, ending, results=results)
     return recorded
 
 
@@ -169,18 +180,32 @@ def clear_attempts(tx: Transaction, token: int, item_id: int) -> bool:
     return bool(tx.change(_CLEAR_ATTEMPTS, holder=token, ids=[item_id]))
 
 
-def _end_plain(tx: Transaction, change: Change, wait: bool, expect_locks: bool) -> int:
-    """Delete those items that are done and need nothing else, and return how many are gone."""
+def _end_plain(tx: Transaction, change: Change, wait: bool, slowly: bool) -> int:
+    """End the plain items that are done, without locking them first. Return how many."""
     action, ids, token = change.outcome.action, change.ids, change.token
     if action is Action.COMMITTED:
         return len(ids)
-    if action is not Action.DONE or change.keep or expect_locks:
+    if action is not Action.DONE or slowly:
         return 0
-    # On MySQL a lock timeout is a second at least, but taking the locks first is cheap.
-    locks_first = tx.dialect.locks_gaps and not wait
+    if change.keep:
+        if len(ids) == 1 or not tx.dialect.has_writable_cte:
+            return 0
+        ending = Ending(change.queue, "done", change.keep)
+        return end_items(tx, ids, ending, token=token, results=change.results)
+    # MySQL's lock timeout is a second at least, and a single item may be a worker's own commit.
+    can_fail_fast = tx.dialect.without_waiting and len(ids) > 1
+    locks_first = tx.dialect.locks_gaps and not (wait or can_fail_fast)
     if locks_first and tx.column(_COUNT_FREE, ids=ids, holder=token) != [len(ids)]:
         return 0
     return end_items(tx, ids, token=token)
+
+
+def _delete_plain(tx: Transaction, ids: list[int], token: int) -> int:
+    if len(ids) == 1:  # For one item, skipping a lock within the same statement costs little.
+        statement = _DELETE_FREE if tx.dialect.has_writable_cte else _DELETE_PLAIN
+        return tx.change(statement, ids=ids, holder=token)
+    sql, values = tx.render(_DELETE_PLAIN, {"ids": ids, "holder": token})
+    return tx.send(tx.dialect.without_waiting + sql, values).changed
 
 
 def _lock(
@@ -214,11 +239,14 @@ def _apply(
         _store_errors(tx, held, StoredError(outcome.attempt, 0, outcome.error))
 
     by_state: dict[State, list[int]] = defaultdict(list)
+    end: State | None = (
+        None if action in _RETURNS else "done" if action is Action.DONE else "failed"
+    )
     for row in held:
-        if row.mark == Mark.CANCELLED or (row.mark and action in _RETURNS):
+        if row.mark and (row.mark == Mark.CANCELLED or not end):
             by_state["cancelled"].append(row.id)
-        elif action not in _RETURNS:
-            by_state["done" if action is Action.DONE else "failed"].append(row.id)
+        elif end:
+            by_state[end].append(row.id)
         else:
             is_late = row.time_left is not None and row.time_left < delay
             by_state["expired" if is_late else "waiting"].append(row.id)
@@ -233,8 +261,9 @@ def _apply(
         else:
             tx.run(_RELEASE, **values)
             tx.announce()
+    attempt, may_repeat = by_runner and action is Action.DONE, any(row.repeats for row in held)
     for state, ids in by_state.items():
-        endings[Ending(queue, state, change.keep, by_runner and action is Action.DONE)] += ids
+        endings[Ending(queue, state, change.keep, attempt, may_repeat)] += ids
     return by_state.get("cancelled", [])
 
 

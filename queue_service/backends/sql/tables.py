@@ -47,7 +47,7 @@ items = Table(
     Column("item_group", Name),
     Column("series", Bytes),  # See `series.Series`.
     Column("progress", Bytes),
-    Index("qs_items_group", "item_group", "queue", "position"),
+    Index("qs_items_group", "item_group", "queue", "position"),  # MySQL does without it.
     Index("qs_items_claim", "queue", "expire", "precedence", "position"),  # and then the id
     # NULLs never collide, so only fresh twins do: no release or retry can break this index.
     Index("qs_items_key", "item_key", "queue", "fresh", unique=True),

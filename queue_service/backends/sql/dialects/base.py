@@ -36,6 +36,10 @@ class Dialect(ABC):
     single_writer: ClassVar[bool] = False
     #: Whether checking a unique index can lock the entries around it.
     locks_gaps: ClassVar[bool] = False
+    #: Whether one statement can lock, delete and insert rows, through subqueries.
+    has_writable_cte: ClassVar[bool] = False
+    #: Put before a statement, it makes that fail rather than wait for a row lock.
+    without_waiting = ""
     #: Whether the driver tells the id of an inserted row unasked.
     has_last_id: ClassVar[bool] = True
     connect_timeout: ClassVar[int] = 4

@@ -59,6 +59,7 @@ class PostgreSQL(Dialect):
     default_driver = "postgresql+psycopg"
     extra = "postgresql"
     has_last_id = False
+    has_writable_cte = True
     poll_interval = 0.25
     identity = (
         "SELECT (SELECT nspname::text FROM pg_namespace n, pg_class c WHERE n.oid = relnamespace"
