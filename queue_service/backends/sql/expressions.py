@@ -173,3 +173,13 @@ def delete_by_id(table: Table) -> Delete:
         statement = statement.prefix_with(table.name, dialect=dialect)
         statement = statement.with_hint("FORCE INDEX (PRIMARY)", dialect_name=dialect)
     return statement
+
+
+def delete_listed(table: Table) -> Delete:
+    """Delete the rows with `ids`. If they are most of a table, MariaDB would ignore a hint."""
+    statement = delete(table).where(among(table.c.id, "ids"))
+    listed = "JSON_TABLE('[<<ids>>]', '$[*]' COLUMNS (n BIGINT PATH '$')) AS listed"
+    for dialect in _MYSQL:
+        join = f"USING {listed} STRAIGHT_JOIN {table.name} ON {table.name}.id = listed.n"
+        statement = statement.with_hint(join, dialect_name=dialect)
+    return statement

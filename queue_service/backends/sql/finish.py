@@ -16,6 +16,7 @@ from queue_service.backends.sql.expressions import (
     among,
     as_bytes,
     delete_by_id,
+    delete_listed,
     number,
     update_by_id,
     using_index,
@@ -63,7 +64,7 @@ _AMONG = among(_c.id, "ids")
 _HELD = _AMONG & (_c.token == number("holder"))
 _PLAIN = _HELD & _c.mark.is_(None) & _c.series.is_(None)
 
-_DELETE = delete_by_id(items).where(_AMONG)
+_DELETE = delete_listed(items)
 _DELETE_PLAIN = delete_by_id(items).where(_PLAIN)
 _FREE = using_index(select(_c.id).where(_PLAIN), items).with_for_update(skip_locked=True)
 _DELETE_FREE = delete_by_id(items).where(_c.id == _FREE.scalar_subquery())

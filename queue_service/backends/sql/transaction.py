@@ -147,7 +147,7 @@ class JoinedTransaction(Transaction):
         self._connection, self._read_elsewhere = connection, read
 
     def send(self, sql: str, parameters: Any = None) -> Result:
-        for word in ("INTO", "FROM", "UPDATE", "DELETE") if self._schema else ():
+        for word in ("INTO", "FROM", "UPDATE", "DELETE", "JOIN") if self._schema else ():
             sql = sql.replace(f"{word} qs_", f"{word} {self._schema}.qs_")
         result = self._connection.exec_driver_sql(sql, parameters)
         if result.returns_rows:

@@ -290,6 +290,7 @@ def test_an_enqueue_reaches_our_tables_after_the_caller_has_switched_schema(
                 switch = "SET LOCAL search_path = b"
             connection.exec_driver_sql(switch)
             queue.create_item(1, connection=connection)
-            queue.create_items([2, 3], key=str, connection=connection)
+            queue.create_items([2, 3, 4], key=str, connection=connection)
+            queue.cancel_item(key="4", connection=connection)
             connection.commit()
         assert [item.data for item in queue.claim_items(9)] == [1, 2, 3]
