@@ -53,6 +53,8 @@ class SubclassBackend(Backend):
         self._claiming: Future[ClaimResult] | None = None
         self._applying: Future[bool] | None = None
         self._has_recorded = False
+        #: When the latest pause that we asked for ends, on the monotonic clock.
+        self._paused_until = 0.0
 
     def __str__(self) -> str:
         return f"the class {type(self._queue).__name__}"
@@ -107,6 +109,8 @@ class SubclassBackend(Backend):
                         ClaimedItem(number, b"", item.attempts - 1, 0, 0, item.key, 0, item)
                     )
             result.more = len(result.items) == request.limit
+            if not result.items and result.asked_at < self._paused_until:
+                result.paused_for = self._paused_until - result.asked_at
         except DatabaseUnavailable:
             if not result.items:
                 raise
@@ -159,6 +163,7 @@ class SubclassBackend(Backend):
                 # The pause comes first, so that no other runner takes the item in between.
                 if outcome.delay and not queue.stats().paused:
                     queue.pause(outcome.delay)
+                    self._paused_until = monotonic() + outcome.delay
                 answer = queue.release_item(item)
         del self._held[key]
         return answer is not False

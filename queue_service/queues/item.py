@@ -111,19 +111,19 @@ class ItemInfo:
     #: When it fell due, will be due, loses its lease or ended, according to its state.
     moment: datetime
     errors: list[AttemptError]
-    due: datetime
-    ended: datetime | None
-    group: str | None
-    deadline: datetime | None
+    due: datetime | None = None
+    ended: datetime | None = None
+    group: str | None = None
+    deadline: datetime | None = None
     #: The crontab expression of a repeating item.
-    repeat: str | None
+    repeat: str | None = None
     #: The latest `item.report`. A done item's progress is 1.
-    progress: float
-    message: str
+    progress: float = 0
+    message: str = ""
     #: What the worker returned or, if that could not be stored or read, the reason.
-    result: Any
-    result_error: str | None
-    result_json: str | None
+    result: Any = None
+    result_error: str | None = None
+    result_json: str | None = None
 
     @property
     def error(self) -> str | None:
