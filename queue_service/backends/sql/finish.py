@@ -28,6 +28,7 @@ from queue_service.times import UNITS, micros
 
 #: Cancelled and expired items are kept for at least this many seconds.
 _SHORTEST_KEEP = UNITS["d"]
+_FEW = 10
 _RETURNS = (Action.RETRY, Action.REQUEUE, Action.RELEASE, Action.SUSPEND)
 
 
@@ -64,7 +65,7 @@ _AMONG = among(_c.id, "ids")
 _HELD = _AMONG & (_c.token == number("holder"))
 _PLAIN = _HELD & _c.mark.is_(None) & _c.series.is_(None)
 
-_DELETE = delete_listed(items)
+_DELETE, _DELETE_MANY = delete_by_id(items).where(_AMONG), delete_listed(items)
 _DELETE_PLAIN = delete_by_id(items).where(_PLAIN)
 _FREE = using_index(select(_c.id).where(_PLAIN), items).with_for_update(skip_locked=True)
 _DELETE_FREE = delete_by_id(items).where(_c.id == _FREE.scalar_subquery())
@@ -116,7 +117,7 @@ def end_items(
     if not ids:
         return 0
     if ending is None:
-        return tx.change(_DELETE, ids=ids) if token is None else _delete_plain(tx, ids, token)
+        return _delete(tx, ids) if token is None else _delete_plain(tx, ids, token)
     queue, state, keep, attempt, may_repeat = ending
     if token is not None:
         ids = ended.move(tx, _MOVE_PLAIN, queue, micros(keep), ids=ids, holder=token)
@@ -129,7 +130,7 @@ def end_items(
     elif keep := keep if state == "done" else max(keep, _SHORTEST_KEEP):
         ended.keep(tx, queue, ids, state, micros(keep), attempt=attempt)
         ended.store_results(tx, ids, results if state == "done" else {})
-    return tx.change(_DELETE, ids=ids)
+    return _delete(tx, ids)
 
 
 def end_some(tx: Transaction, queue: str, limit: int, *, spare_leased: bool = False) -> int:
@@ -199,6 +200,11 @@ def _end_plain(tx: Transaction, change: Change, wait: bool, slowly: bool) -> int
     if locks_first and tx.column(_COUNT_FREE, ids=ids, holder=token) != [len(ids)]:
         return 0
     return end_items(tx, ids, token=token)
+
+
+def _delete(tx: Transaction, ids: list[int]) -> int:
+    """A few ids may be on the app's connection, where `sql_safe_updates` would refuse a join."""
+    return tx.change(_DELETE_MANY if len(ids) > _FEW else _DELETE, ids=ids)
 
 
 def _delete_plain(tx: Transaction, ids: list[int], token: int) -> int:
