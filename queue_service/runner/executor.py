@@ -6,6 +6,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from subprocess import CalledProcessError
+from time import monotonic, sleep
 from typing import Any
 
 from queue_service.backends.records import (
@@ -31,6 +33,7 @@ from queue_service.runner.claim import Claim, ServedQueue
 from queue_service.runner.dispatcher import LARGEST_CLAIM, Pool, QueueSpec
 from queue_service.runner.report import Report
 from queue_service.runner.retries import killed_its_process, retry_or_fail
+from queue_service.runner.signals import stop_signals
 from queue_service.tracebacks import describe, headline
 
 log = logging.getLogger("queue_service")
@@ -120,6 +123,8 @@ class Executor(ABC):
             claim.halt()
             return LOST
         text = describe(error)
+        if kind is CalledProcessError and claim.table.supervised:
+            _await_own_signal(claim, error)
         if claim.table.stopping:  # The signal may have killed a program that the item started.
             log.info("%r item %s was put back after:\n%s", self.queue.name, item.id, text)
             return RELEASED
@@ -129,6 +134,14 @@ class Executor(ABC):
             claim.halt()
             return RELEASED
         return retry_or_fail(self.queue.options, item, text)
+
+
+def _await_own_signal(claim: Claim, error: Any) -> None:
+    """A signal to every process may end an item's program before our own handler has run."""
+    if error.returncode in [-number for number in stop_signals()]:
+        give_up_at = monotonic() + 1
+        while not (claim.table.stopping or claim.table.signalled) and monotonic() < give_up_at:
+            sleep(0.01)
 
 
 _DIED = int(Suspicion.DIED_ALONE)
