@@ -11,6 +11,7 @@ from queue_service.batch.manager import BatchManager
 from queue_service.cron.crontab import Crontab
 from queue_service.errors import DatabaseBusy, DatabaseError
 from queue_service.queues.registry import Registry
+from queue_service.runner.around import AroundCalls
 from queue_service.runner.executor import Executor, WorkerExecutor
 from queue_service.runner.loop import Runner
 from queue_service.runner.options import RunOptions
@@ -42,6 +43,7 @@ class Runs:
     registry: Registry
     crontab: Crontab
     batches: BatchManager
+    around_calls: AroundCalls
 
     def executors(self, plan: Plan) -> list[Executor]:
         hooks = [] if plan.hooks is None else self.crontab.named(plan.hooks)
@@ -50,7 +52,8 @@ class Runs:
             every = self.registry.workers.values()
             workers = [w for w in every if not (plan.kind == "cron" and w.options.skip_on_cron)]
         batches = self.batches.workers() if plan.queues == () else []
-        return [*hooks, *(WorkerExecutor(w, self.registry.around) for w in workers), *batches]
+        around = self.registry.around, self.around_calls
+        return [*hooks, *(WorkerExecutor(worker, *around) for worker in workers), *batches]
 
     def run(
         self, plan: Plan, options: RunOptions, supervision: Supervision | None = None

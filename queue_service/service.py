@@ -36,6 +36,7 @@ from queue_service.queues.workers import (
     WorkerKeywords,
     WorkerOptions,
 )
+from queue_service.runner.around import AroundCall, AroundCalls
 from queue_service.runner.options import DEFAULT_TASKS, DEFAULT_THREADS, RunOptions
 from queue_service.runner.report import Report
 from queue_service.runs import Plan, Runs
@@ -85,9 +86,10 @@ class QueueService:
             for name, other in (backends or {}).items()
         }
         self.registry = Registry(self.backend, others, max_payload, zone_of(timezone))
-        self.crontab = Crontab(self.backend, self.registry.zone)
-        self.batch_manager = BatchManager(self.backend, max_payload)
-        self.runs = Runs(self.backend, self.registry, self.crontab, self.batch_manager)
+        self._around_calls = around = AroundCalls()
+        self.crontab = Crontab(self.backend, self.registry.zone, around)
+        self.batch_manager = BatchManager(self.backend, max_payload, around)
+        self.runs = Runs(self.backend, self.registry, self.crontab, self.batch_manager, around)
         self.updates = Updates(self.batch_manager)
 
     def __enter__(self) -> Self:
@@ -147,6 +149,11 @@ class QueueService:
     def around_item(self, hook: Around) -> Around:
         """Register a function of an `Item` whose context manager is held while that item runs."""
         self.registry.around.append(hook)
+        return hook
+
+    def around_call(self, hook: AroundCall) -> AroundCall:
+        """Register a function whose context manager is held around every call of the app's code."""
+        self._around_calls.add(hook)
         return hook
 
     def run_queues(

@@ -18,6 +18,7 @@ from queue_service.errors import UsageError
 from queue_service.queues.functions import TRANSACTIONAL, Function, examine
 from queue_service.queues.names import check_name
 from queue_service.queues.payloads import Codec
+from queue_service.runner.around import AroundCalls
 from queue_service.times import Duration, seconds
 from queue_service.tracebacks import storable
 
@@ -87,7 +88,8 @@ class Operation(Function):
 class Catalog:
     """A stored name resolves only to a function that is registered here."""
 
-    def __init__(self, max_payload: int) -> None:
+    def __init__(self, max_payload: int, around_calls: AroundCalls) -> None:
+        self.around_calls = around_calls
         #: Encodes sandboxes and results.
         self.codec = Codec(None, max_payload)
         self.operations: dict[str, Operation] = {}

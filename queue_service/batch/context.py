@@ -20,7 +20,7 @@ from queue_service.batch.record import BatchRecord, NewPart, RowsDone, StepResul
 from queue_service.batch.results import Results
 from queue_service.batch.sources.base import Source, as_source
 from queue_service.errors import UsageError
-from queue_service.queues.functions import require_one_argument
+from queue_service.queues.functions import require_arguments
 from queue_service.queues.item import checked_progress
 from queue_service.queues.names import check_integer
 from queue_service.runner.calls import call_user
@@ -125,7 +125,7 @@ class Context:
             raise UsageError("context.each was called twice. Give each source its own operation.")
         if max_errors is not None:
             check_integer(max_errors, "max_errors", 0)
-        require_one_argument(function, "context.each needs a function of one row")
+        require_arguments(function, 1, "context.each needs a function of one row")
         source, self._used_each = as_source(source), True
         try:
             self._rows = rows = self._loop.run(source, function, max_errors)

@@ -148,7 +148,10 @@ class _ClaimedBatch:
             record.end_step(tx, step, now - self._timed_until)
             stored_at = now
 
-        with self._claim.begin(self._item_id, self._backend.begin) as transaction:
+        with (
+            self._catalog.around_calls.held(lambda: stored_at is not None),
+            self._claim.begin(self._item_id, self._backend.begin) as transaction,
+        ):
             if record.stored.update_name:
                 transaction.allow_schema_changes()
             if isinstance(function, Operation):

@@ -18,6 +18,7 @@ from queue_service.batch.record import QUEUE_PREFIX, BatchRecord, not_found
 from queue_service.batch.results import read
 from queue_service.errors import DatabaseBusy, SetupError
 from queue_service.queues.names import check_integer
+from queue_service.runner.around import AroundCalls
 from queue_service.runner.loop import Runner
 from queue_service.runner.options import RunOptions
 from queue_service.times import UNITS, micros
@@ -35,9 +36,9 @@ _LONGEST_CLAIM = 30.0
 
 
 class BatchManager:
-    def __init__(self, backend: SQLBackend, max_payload: int) -> None:
+    def __init__(self, backend: SQLBackend, max_payload: int, around_calls: AroundCalls) -> None:
         self._backend, self.database = backend, backend.database
-        self.catalog = Catalog(max_payload)
+        self.catalog = Catalog(max_payload, around_calls)
 
     def workers(self) -> list[BatchExecutor]:
         names = [*self.catalog.operations, *self.catalog.callbacks]

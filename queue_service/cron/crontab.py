@@ -17,6 +17,7 @@ from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.functions import TRANSACTIONAL, Function, examine
 from queue_service.queues.names import check_name
 from queue_service.queues.workers import HookKeywords, WorkerOptions
+from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user
 from queue_service.runner.claim import Claim, ServedQueue
 from queue_service.runner.dispatcher import Pool, QueueSpec
@@ -56,17 +57,20 @@ class Hook(Executor):
         zone: tzinfo,
         options: WorkerOptions,
         backend: SQLBackend,
+        around_calls: AroundCalls,
     ) -> None:
         queue = ServedQueue(HOOK_QUEUES + name, backend, options, function.is_async)
         super().__init__(queue, QueueSpec(queue.name, Pool.HOOKS, largest_claim=1, counted=False))
         self.name, self.trigger, self._zone = name, trigger, zone
-        self._function = function
+        self._function, self._around_calls = function, around_calls
 
     def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
-        return self.call_function(self._function, claim, item, **self._arguments(item))
+        with self._around_calls.held(lambda: claim.committed_id == item.id):
+            return self.call_function(self._function, claim, item, **self._arguments(item))
 
     async def call_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
-        return self.done(await await_user(self._function.call, **self._arguments(item)))
+        with self._around_calls.held(lambda: claim.committed_id == item.id):
+            return self.done(await await_user(self._function.call, **self._arguments(item)))
 
     def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
         if outcome.action in (Action.DONE, Action.COMMITTED):
@@ -121,9 +125,9 @@ class Hook(Executor):
 
 
 class Crontab:
-    def __init__(self, backend: SQLBackend, zone: tzinfo) -> None:
+    def __init__(self, backend: SQLBackend, zone: tzinfo, around_calls: AroundCalls) -> None:
         self._backend, self._database = backend, backend.database
-        self._zone = zone
+        self._zone, self._around_calls = zone, around_calls
         self.hooks: dict[str, Hook] = {}
 
     def add(
@@ -146,7 +150,9 @@ class Crontab:
         if isinstance(schedule, Schedule):
             zone, schedule = schedule.timezone, schedule.expression
         trigger = _trigger(schedule, every, zone)
-        self.hooks[name] = Hook(name, function, trigger, zone, options, self._backend)
+        self.hooks[name] = Hook(
+            name, function, trigger, zone, options, self._backend, self._around_calls
+        )
         if function.transactional:
             self._backend.expect_sessions()
 

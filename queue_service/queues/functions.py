@@ -117,10 +117,10 @@ def refuse_async_transaction(function: Function) -> None:
         )
 
 
-def require_one_argument(call: Callable[..., Any], complaint: str) -> None:
+def require_arguments(call: Callable[..., Any], count: int, complaint: str) -> None:
     try:
         with suppress(ValueError):  # Some built-in functions have no signature.
-            _signature_of(call, follow_wrapped=False).bind(None)
+            _signature_of(call, follow_wrapped=False).bind(*[None] * count)
     except TypeError as error:
         raise UsageError(f"{complaint}: {error}.") from None
 

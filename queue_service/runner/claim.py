@@ -98,6 +98,8 @@ class Claim:
         self.token, self.expire, self.isolated = result.token, result.expire, result.isolated
         self.outcomes: list[Outcome] = []
         self.transaction: WorkerTransaction | None = None
+        #: The latest item whose end was committed in its own transaction.
+        self.committed_id = 0
         self.finished = False
         #: The seconds that the slot worked, once it has finished.
         self.duration = 0.0

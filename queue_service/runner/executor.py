@@ -28,6 +28,7 @@ from queue_service.queues.functions import TRANSACTIONAL, Function
 from queue_service.queues.item import Item
 from queue_service.queues.results import encode_result
 from queue_service.queues.workers import Around, Worker
+from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user, call_user
 from queue_service.runner.claim import Claim, ServedQueue
 from queue_service.runner.dispatcher import LARGEST_CLAIM, Pool, QueueSpec
@@ -102,7 +103,10 @@ class Executor(ABC):
                     0, changes[0]._replace(outcome=Outcome(Action.REPORT, progress=report))
                 )
             # An item that wrote nothing ends with the other quick items, which saves a commit.
-            return COMMITTED if backend.commit(transaction, changes) else done
+            if not backend.commit(transaction, changes):
+                return done
+            claim.committed_id = item.id
+            return COMMITTED
 
     def _after_crash(self, item: ClaimedItem) -> Outcome:
         return killed_its_process(self.queue.options, item, "ended or lost its lease")
@@ -148,7 +152,7 @@ _DIED = int(Suspicion.DIED_ALONE)
 
 
 class WorkerExecutor(Executor):
-    def __init__(self, worker: Worker, around: Sequence[Around]) -> None:
+    def __init__(self, worker: Worker, around: Sequence[Around], around_calls: AroundCalls) -> None:
         name, function, options = worker.queue.name, worker.function, worker.options
         pool = Pool.TASKS if function.is_async else Pool.THREADS
         # A limit counts leases, so such a queue claims only the items that start at once.
@@ -157,13 +161,10 @@ class WorkerExecutor(Executor):
             ServedQueue(name, worker.backend, options, function.is_async),
             QueueSpec(name, pool, options.budget, largest, code=function.identity),
         )
-        self._function, self._around = function, around
+        self._function, self._around, self._around_calls = function, around, around_calls
+        self._is_plain = not (function.wants or around or around_calls)
         self._decode, self._results = worker.queue.codec.decode, worker.settings.results
-        self._parse, self._call, self._wants = (
-            worker.queue.codec.parse,
-            function.call,
-            function.wants,
-        )
+        self._parse, self._call = worker.queue.codec.parse, function.call
         #: A task's data is its keyword arguments.
         self._is_task = function.data_parameter is None
 
@@ -172,7 +173,7 @@ class WorkerExecutor(Executor):
             data = self._parse(item.payload)
         except Exception:
             data = self._data(item)
-        if not (self._wants or self._around):
+        if self._is_plain:
             result = call_user(self._call, **data) if self._is_task else call_user(self._call, data)
             return DONE if result is None else self.done(result)
         with self._around_item(claim, item, data) as supplied:
@@ -207,15 +208,15 @@ class WorkerExecutor(Executor):
 
     @contextmanager
     def _around_item(self, claim: Claim, item: ClaimedItem, data: Any) -> Iterator[dict[str, Any]]:
-        """Enter the `around_item` hooks, and yield the `item` argument if the worker wants it."""
+        """Enter the app's context managers, and yield `item` if the worker wants it."""
         wants_item = "item" in self._function.wants
-        if not (self._around or wants_item):
+        if not (self._around or self._around_calls or wants_item):
             yield {}
             return
         public = item.original or Item.of(
             item, data, self.queue.name, claim.token, claim.expire, claim
         )
-        with ExitStack() as stack:
+        with self._around_calls.held(lambda: claim.committed_id == item.id), ExitStack() as stack:
             for around in self._around:
                 stack.enter_context(around(public))
             yield {"item": public} if wants_item else {}
