@@ -7,9 +7,9 @@ from time import monotonic
 from typing import Any, Literal, NamedTuple
 
 from queue_service.backends.sql.backend import SQLBackend
-from queue_service.batch.manager import BatchManager
+from queue_service.batch.manager import BatchManager, prune_for_a_while
 from queue_service.cron.crontab import Crontab
-from queue_service.errors import DatabaseBusy, DatabaseError
+from queue_service.errors import DatabaseBusy
 from queue_service.queues.registry import Registry
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.executor import Executor, WorkerExecutor
@@ -23,8 +23,6 @@ _HEARTBEAT = 60.0
 #: Inside the app's own scheduler, queues are polled this often, and a run lasts this long at most,
 #: so that it does not hold up the scheduler's shutdown.
 _EMBEDDED_POLL, _EMBEDDED_RUN = 1.0, 5.0
-#: A run spends this many seconds at most on deleting kept items whose time is over.
-_PRUNING_TIME = 1.0
 
 
 class Plan(NamedTuple):
@@ -113,14 +111,8 @@ class Runs:
         if kinds:
             self.backend.note_run(kinds)
             self.batches.prune()
-            self._prune_items()
-
-    def _prune_items(self) -> None:
-        end = monotonic() + _PRUNING_TIME
-        for backend in self.registry.backends:
-            with suppress(DatabaseError):  # The runner reports an outage, and the next run goes on.
-                while backend.prune() and monotonic() < end:
-                    pass
+            for backend in self.registry.backends:
+                prune_for_a_while(backend.prune)
 
     def _jobs(self, plan: Plan, on_tick: Callable[[], None]) -> dict[str, Any]:
         beat_at = 0.0

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Protocol, Self, TypeVar, Unp
 
 from sqlalchemy import URL
 
+from queue_service.backends import beanstalkd
 from queue_service.backends.base import Backend
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.database import Database
@@ -68,13 +69,13 @@ class QueueService:
         max_payload: int = DEFAULT_LIMIT,
     ) -> None:
         def open_backend(target: Target) -> Backend:
-            if not _is_beanstalkd(target):
+            if not beanstalkd.is_url(target):
                 return SQLBackend(Database(target, auto_migrate=auto_migrate))
             names = [name for name, other in (backends or {}).items() if other == target]
-            return _open_beanstalkd(str(target), names)
+            return beanstalkd.open_backend(str(target), names)
 
         target = _file_beside_caller() if database is None else database
-        if _is_beanstalkd(target):
+        if beanstalkd.is_url(target):
             raise SetupError(
                 "beanstalkd cannot be the service's own database, which also keeps hooks and"
                 ' batches. Give a SQL database, and backends={"*": "beanstalk://host:port"}.'
@@ -294,21 +295,6 @@ class QueueService:
         """Register the decorated function to run once, after all numbered updates."""
         check_name(module, "The module in @service.post_update(module)")
         return _decorator(lambda f: self.updates.add_post_update(f, module, name))
-
-
-def _is_beanstalkd(target: Target) -> bool:
-    return str(target).startswith(("beanstalk://", "beanstalkd://"))
-
-
-def _open_beanstalkd(url: str, names: list[str]) -> Backend:
-    try:
-        from queue_service.backends.beanstalkd.backend import BeanstalkdBackend
-    except ModuleNotFoundError as error:
-        raise SetupError(
-            f"The client for beanstalkd is missing ({error}). Install queue-service with its"
-            " [beanstalkd] extra."
-        ) from None
-    return BeanstalkdBackend(url, names)
 
 
 def _decorator(register: Callable[[Any], object]) -> Callable[[F], F]:

@@ -129,9 +129,9 @@ class Backend(Protocol):
     def add(self, queue: str, new: Pieces, placement: Placement, connection: Any) -> Added:
         """Add items, in the transaction of `connection` if given."""
 
-    def add_plain(self, queue: str, payload: bytes, connection: Any) -> int | None:
-        """Add one item that has no options, which a backend may do faster, and return its id."""
-        return self.add(queue, [NewItems([payload])], Placement(), connection).item_id
+    def add_ready(self, queue: str, payload: bytes, priority: int, connection: Any) -> int | None:
+        """Add one item with no other options, which a backend may do faster, and return its id."""
+        return self.add(queue, [NewItems([payload])], Placement(priority), connection).item_id
 
     def cancel(self, queue: str, target: int | str, keep: float, connection: Any) -> int:
         """Cancel the item with this id or those with this key, and return how many there were."""

@@ -52,8 +52,13 @@ class Placement(NamedTuple):
     deadline_after: int | None = None
     repeat: Repeat | None = None
     replace: bool = False
-    #: The seconds for which the queue's worker keeps items, for the twins that are cancelled.
+    #: The seconds for which the queue's worker keeps items, for those that `replace` cancels.
     keep: float = 0
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the items are ready at once, and have no option but their priority."""
+        return self == Placement(self.priority, keep=self.keep)
 
     def deadline_for(self, due: int) -> int | None:
         return self.deadline_at if self.deadline_after is None else due + self.deadline_after
@@ -133,7 +138,8 @@ class ClaimedItem(msgspec.Struct, gc=False):
     payload: bytes
     #: How many attempts it has used before this one.
     attempts: int
-    suspicion: int
+    #: Its `Suspicion`. Within a backend, it may have further bits.
+    flags: int
     created: int
     key: str | None
     size: int
@@ -221,8 +227,10 @@ class Change(NamedTuple):
     token: int
     ids: list[int]
     outcome: Outcome
-    #: The seconds for which a runner has been at work on them, or None for a change by hand.
-    duration: float | None = None
+    #: Whether it comes from a caller of `claim_item`, and not from a runner.
+    by_hand: bool = False
+    #: The seconds for which a runner has been at work on them.
+    duration: float = 0
     #: The seconds for which done items are kept, and their results by id.
     keep: float = 0
     results: Mapping[int, bytes] = {}

@@ -4,12 +4,11 @@ Runners and the admin code go through it. Everything else calls the subclass's m
 """
 
 import itertools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from time import monotonic
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -27,11 +26,10 @@ from queue_service.backends.records import (
     StoredItem,
     new_token,
 )
+from queue_service.backends.threads import in_thread
 from queue_service.errors import DatabaseUnavailable
 from queue_service.times import to_stamp
 from queue_service.tracebacks import describe, headline
-
-T = TypeVar("T")
 
 #: One thread serves all of a runner's backends, so it waits only so many seconds for a subclass.
 _CLAIM_WAIT, _RECORD_WAIT = 0.05, 2.0
@@ -63,7 +61,7 @@ class SubclassBackend(Backend):
         """A claim that blocks goes on in its thread, and a later call delivers what it got."""
         if self._claiming is None:
             self._has_recorded = False
-            self._claiming = _in_thread(self._claim_now, request)
+            self._claiming = in_thread(self._claim_now, request)
             wait([self._claiming], _CLAIM_WAIT)
         if not self._claiming.done():
             return ClaimResult(wait=_CLAIM_WAIT)
@@ -135,7 +133,7 @@ class SubclassBackend(Backend):
     def _apply_in_time(self, key: tuple[int, int], outcome: Outcome) -> bool:
         """A call that hangs is not repeated beside itself. The next try waits for it first."""
         if self._applying is None or self._applying.done():
-            self._applying = _in_thread(self._apply, key, outcome)
+            self._applying = in_thread(self._apply, key, outcome)
             if wait([self._applying], _RECORD_WAIT).done:
                 with self._explaining():
                     return self._applying.result()
@@ -181,20 +179,6 @@ class SubclassBackend(Backend):
         raise NotImplementedError("Call the subclass's own method instead.")
 
     add = counts = failed_ids = retry_failed = purge = pause = _called_directly
-
-
-def _in_thread(call: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Unlike an executor's thread, this one does not keep the process from ending."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="queue-service-subclass", daemon=True).start()
-    return future
 
 
 def _stored(info: Any, cut: int | None) -> StoredItem:

@@ -24,7 +24,7 @@ from queue_service.queues.functions import require_arguments
 from queue_service.queues.item import checked_progress
 from queue_service.queues.names import check_integer
 from queue_service.runner.calls import call_user
-from queue_service.runner.claim import Claim
+from queue_service.runner.claim import SlotClaim
 from queue_service.tracebacks import storable
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Context:
         catalog: Catalog,
         transaction: SQLWorkerTransaction,
         replay: Replay | None,
-        claim: Claim,
+        claim: SlotClaim,
     ) -> None:
         #: Kept between the calls of one operation, as JSON.
         self.sandbox: dict[str, Any] = msgspec.json.decode(record.sandbox)

@@ -21,7 +21,7 @@ from queue_service.queues.functions import Function
 from queue_service.queues.payloads import Codec
 from queue_service.queues.workers import WorkerKeywords, WorkerOptions
 from queue_service.runner.calls import call_user
-from queue_service.runner.claim import Claim, ServedQueue
+from queue_service.runner.claim import ServedQueue, SlotClaim
 from queue_service.runner.dispatcher import QueueSpec
 from queue_service.runner.executor import Executor
 from queue_service.runner.report import Report
@@ -65,7 +65,7 @@ class BatchExecutor(Executor):
     def lease_time(self, payload: bytes) -> float:
         return float(_PAYLOAD.decode(payload)[1])
 
-    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
+    def call(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         began, database = monotonic(), self._backend.database
         batch = _ClaimedBatch(self._backend, self._catalog, claim, item)
         if item.attempts >= MAX_ATTEMPTS:
@@ -90,7 +90,7 @@ class BatchExecutor(Executor):
 
 
 class _ClaimedBatch:
-    def __init__(self, backend: SQLBackend, catalog: Catalog, claim: Claim, item: ClaimedItem):
+    def __init__(self, backend: SQLBackend, catalog: Catalog, claim: SlotClaim, item: ClaimedItem):
         self._backend, self._database, self._catalog = backend, backend.database, catalog
         self._claim, self._item_id = claim, item.id
         self._batch_id, _ = _PAYLOAD.decode(item.payload)

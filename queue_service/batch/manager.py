@@ -16,7 +16,7 @@ from queue_service.batch.executor import BatchExecutor
 from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.record import QUEUE_PREFIX, BatchRecord, not_found
 from queue_service.batch.results import read
-from queue_service.errors import DatabaseBusy, SetupError
+from queue_service.errors import DatabaseError, SetupError
 from queue_service.queues.names import check_integer
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.loop import Runner
@@ -27,7 +27,7 @@ Watcher = Callable[[Progress], None]
 
 LIST_LIMIT = 50
 _KEPT_FOR = micros(10 * UNITS["d"])
-#: One run spends this many seconds on deleting old batches, and the next one goes on.
+#: One run spends this many seconds on deleting what is old, and the next one goes on.
 _PRUNING_TIME = 1.0
 #: A batch that another process is running is polled this often, in seconds.
 _POLL = 0.1
@@ -101,8 +101,7 @@ class BatchManager:
         return self.database.write(lambda tx: BatchRecord.load(tx, batch_id, lock=True).resume(tx))
 
     def prune(self) -> None:
-        with suppress(DatabaseBusy):
-            batches.prune(self.database, _KEPT_FOR, monotonic() + _PRUNING_TIME)
+        prune_for_a_while(partial(batches.prune, self.database, _KEPT_FOR))
 
     def _run_one_claim(self, record: BatchRecord, deadline: float, watch: Watcher | None) -> bool:
         """Return whether the batch could be claimed."""
@@ -122,6 +121,13 @@ class BatchManager:
         if watch_errors:
             raise watch_errors[0]
         return report.started > 0
+
+
+def prune_for_a_while(prune_some: Callable[[], bool]) -> None:
+    end = monotonic() + _PRUNING_TIME
+    with suppress(DatabaseError):  # The runner reports an outage, and the next run goes on.
+        while prune_some() and monotonic() < end:
+            pass
 
 
 def _page(count: int, limit: int | None, offset: int) -> range:

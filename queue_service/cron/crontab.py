@@ -19,7 +19,7 @@ from queue_service.queues.names import check_name
 from queue_service.queues.workers import HookKeywords, WorkerOptions
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user
-from queue_service.runner.claim import Claim, ServedQueue
+from queue_service.runner.claim import ServedQueue, SlotClaim
 from queue_service.runner.dispatcher import Pool, QueueSpec
 from queue_service.runner.executor import Executor
 from queue_service.runner.report import Report
@@ -64,11 +64,11 @@ class Hook(Executor):
         self.name, self.trigger, self._zone = name, trigger, zone
         self._function, self._around_calls = function, around_calls
 
-    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
+    def call(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         with self._around_calls.held(lambda: claim.committed_id == item.id):
             return self.call_function(self._function, claim, item, **self._arguments(item))
 
-    async def call_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
+    async def call_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         with self._around_calls.held(lambda: claim.committed_id == item.id):
             return self.done(await await_user(self._function.call, **self._arguments(item)))
 

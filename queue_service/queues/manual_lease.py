@@ -34,5 +34,6 @@ class ManualLease:
     def _write(self, item_id: int) -> None:
         if progress := self._unwritten.pop(item_id, None):
             outcome = Outcome(Action.REPORT, progress=(progress[0], storable(progress[1])))
+            change = Change(self._queue, self._token, [item_id], outcome, by_hand=True)
             with suppress(DatabaseError):  # The holder finds out at its next call.
-                self._backend.record([Change(self._queue, self._token, [item_id], outcome)])
+                self._backend.record([change])

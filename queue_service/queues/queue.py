@@ -98,11 +98,11 @@ class Queue(Generic[T]):
         """Add an item and return its id, or None if it was merged with one that has its `key`."""
         payload, connection = self.codec.encode(data), options.get("connection")
         if not options:
-            return self._settings.backend_of(self.name).add_plain(self.name, payload, None)
+            return self._settings.backend_of(self.name).add_ready(self.name, payload, 0, None)
         backend, placement = self._check(options)
         key, group = options.get("key"), options.get("group")
-        if key is None and group is None and not any(placement[:-1]):
-            return backend.add_plain(self.name, payload, connection)
+        if key is None and group is None and placement.is_default:
+            return backend.add_ready(self.name, payload, placement.priority, connection)
         keys = None if key is None else [check_key(key)]
         new = NewItems([payload], keys, None if group is None else [check_key(group, "The group")])
         return backend.add(self.name, [new], placement, connection).item_id
@@ -204,7 +204,7 @@ class Queue(Generic[T]):
                     data = self.codec.decode(item.payload)
                 except PayloadError as error:
                     failure = Outcome(Action.FAIL, None, storable(str(error)), item.attempts + 1)
-                    backend.record([Change(self.name, token, [item.id], failure)])
+                    backend.record([Change(self.name, token, [item.id], failure, by_hand=True)])
                 else:
                     claimed.append(Item.of(item, data, self.name, token, result.expire, lease))
             if not result.more:
@@ -303,8 +303,9 @@ class Queue(Generic[T]):
         return TimeoutError(f"Item {item_id} of {self.name!r} has not ended yet.")
 
     def _record(self, item: Item[T], outcome: Outcome) -> bool:
-        change = Change(self.name, _claimed(item).token, [item.item_id], outcome)
-        return bool(self.backend.record([change._replace(keep=self._worker.keep)])[0].applied)
+        token, keep = _claimed(item).token, self._worker.keep
+        change = Change(self.name, token, [item.item_id], outcome, by_hand=True, keep=keep)
+        return bool(self.backend.record([change])[0].applied)
 
     def _failed_ids(self, given: Sequence[int], most: int | None = None) -> Iterator[list[int]]:
         """Yield the given ids, or else those of the queue's failed items, a page at a time."""

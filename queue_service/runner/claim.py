@@ -73,10 +73,10 @@ class PendingWrites:
 
 
 #: The claims that are running in this process, under any runner.
-_running: set["Claim"] = set()
+_running: set["SlotClaim"] = set()
 
 
-def running_here(queue: ServedQueue) -> list["Claim"]:
+def running_here(queue: ServedQueue) -> list["SlotClaim"]:
     return [
         claim
         for claim in _running.copy()
@@ -84,7 +84,7 @@ def running_here(queue: ServedQueue) -> list["Claim"]:
     ]
 
 
-class Claim:
+class SlotClaim:
     def __init__(
         self,
         queue: ServedQueue,
@@ -117,7 +117,7 @@ class Claim:
         self._budget_end = budget_end
         self._start_by = min(budget_end, result.asked_at + result.lease_time / 2)
         # Items before `_recorded` are recorded, and those from `_returned_from` are given back.
-        self._recorded, self._keep_until, self._returned_from = 0, len(items), len(items)
+        self._recorded, self._started_count, self._returned_from = 0, len(items), len(items)
         timeout = queue.options.timeout + 1.5 * CANCEL_TIME * queue.is_async
         self._index, self._status = table.add(
             SlotStatus(
@@ -149,7 +149,8 @@ class Claim:
                     return
                 status.item_id = 0
                 now = monotonic()
-                if self.transaction:  # Waiting for SQLite's lock must not make claims smaller.
+                # Claims are sized by how long items take. A wait for SQLite's lock does not count.
+                if self.transaction:
                     self._waited += self.transaction.waited
                     end, self.transaction = min(self._start_by, end + self.transaction.waited), None
 
@@ -254,19 +255,19 @@ class Claim:
         """Take back what has not started, and say what to write. It can be asked again."""
         with suppress(IndexError):
             while self._unstarted.pop():
-                self._keep_until -= 1
+                self._started_count -= 1
         self._has_new_report, self._report_at = False, monotonic() + CHECK_INTERVAL
         ended, cause, options = len(self.outcomes), self.cause, self.queue.options
         if is_final:
-            self._keep_until = max(ended, self._recorded)
-        elif cause and ended == self._keep_until:
+            self._started_count = max(ended, self._recorded)
+        elif cause and ended == self._started_count:
             ended = max(ended - 1, self._recorded)  # Its outcome is replaced in the final writes.
         pending = PendingWrites(
             self.queue,
             self.token,
             self._items[self._recorded : ended],
             self.outcomes[self._recorded : ended],
-            self._items[self._keep_until : self._returned_from],
+            self._items[self._started_count : self._returned_from],
             monotonic() - self._began,
             is_final=is_final,
             reports={
@@ -278,7 +279,7 @@ class Claim:
         if is_final:
             if cause and pending.items and pending.outcomes[-1].action is not Action.COMMITTED:
                 pending.outcomes[-1] = interrupted(options, pending.items[-1], cause)
-        elif self._recorded <= ended < self._keep_until:
+        elif self._recorded <= ended < self._started_count:
             item = self._items[ended]
             if cause and self._abandoned and not self.table.supervised:
                 pending.items.append(item)

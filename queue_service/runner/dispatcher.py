@@ -315,7 +315,7 @@ class Dispatcher:
         self._items_left -= len(items) if queue.spec.counted else 0
         sizes = [item.size for item in items[:: len(items) // 8 + 1]]
         average = sum(sizes) / len(sizes) or 1
-        queue.most_by_size = 1 if items[0].suspicion else int(CLAIM_BYTES / average)
+        queue.most_by_size = 1 if items[0].flags else int(CLAIM_BYTES / average)
         if queue.spec.pool is not Pool.HOOKS:
             self._send_back(queue)
             self._last_served = queue

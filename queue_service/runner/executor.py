@@ -30,7 +30,7 @@ from queue_service.queues.results import encode_result
 from queue_service.queues.workers import Around, Worker
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user, call_user
-from queue_service.runner.claim import Claim, ServedQueue
+from queue_service.runner.claim import ServedQueue, SlotClaim
 from queue_service.runner.dispatcher import LARGEST_CLAIM, Pool, QueueSpec
 from queue_service.runner.report import Report
 from queue_service.runner.retries import killed_its_process, retry_or_fail
@@ -49,9 +49,9 @@ class Executor(ABC):
     def __init__(self, queue: ServedQueue, spec: QueueSpec) -> None:
         self.queue, self.spec = queue, spec
 
-    def execute(self, claim: Claim, item: ClaimedItem) -> Outcome:
+    def execute(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         try:
-            return self._after_crash(item) if item.suspicion == _DIED else self.call(claim, item)
+            return self._after_crash(item) if item.flags == _DIED else self.call(claim, item)
         except BaseException as error:
             # Under a supervisor, Ctrl-C raises nothing, so the exception is the worker's own.
             on_main_thread = threading.current_thread() is threading.main_thread()
@@ -59,19 +59,19 @@ class Executor(ABC):
                 raise
             return self._outcome_of(error, claim, item)
 
-    async def execute_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
+    async def execute_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         try:
-            if item.suspicion == _DIED:
+            if item.flags == _DIED:
                 return self._after_crash(item)
             return await self.call_async(claim, item)
         except BaseException as error:
             return self._outcome_of(error, claim, item)
 
     @abstractmethod
-    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
+    def call(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         """Do the item's work. Whatever this raises is turned into an outcome too."""
 
-    async def call_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
+    async def call_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         raise NotImplementedError
 
     def done(self, result: Any) -> Outcome:
@@ -86,7 +86,7 @@ class Executor(ABC):
         return self.queue.options.lease_time
 
     def call_function(
-        self, function: Function, claim: Claim, item: ClaimedItem, /, *args: Any, **kwargs: Any
+        self, function: Function, claim: SlotClaim, item: ClaimedItem, /, *args: Any, **kwargs: Any
     ) -> Outcome:
         """Call it, in one transaction with the item's end if it declares a session."""
         if not function.transactional:
@@ -97,7 +97,9 @@ class Executor(ABC):
                 kwargs[parameter] = getattr(transaction, parameter)
             done = self.done(call_user(function.call, *args, **kwargs))
             results = {item.id: done.result} if done.result else {}
-            changes = [Change(name, claim.token, [item.id], DONE, 0, options.keep, results)]
+            changes = [
+                Change(name, claim.token, [item.id], DONE, keep=options.keep, results=results)
+            ]
             if options.keep and (report := claim.last_report(item.id)):
                 changes.insert(
                     0, changes[0]._replace(outcome=Outcome(Action.REPORT, progress=report))
@@ -111,7 +113,7 @@ class Executor(ABC):
     def _after_crash(self, item: ClaimedItem) -> Outcome:
         return killed_its_process(self.queue.options, item, "ended or lost its lease")
 
-    def _outcome_of(self, error: BaseException, claim: Claim, item: ClaimedItem) -> Outcome:
+    def _outcome_of(self, error: BaseException, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         kind: Any = type(error)  # An exception's own attributes, even `__class__`, may raise.
         was_interrupted = issubclass(kind, asyncio.CancelledError) and claim.is_cancelled(item.id)
         if was_interrupted or issubclass(kind, ItemCancelled):
@@ -140,7 +142,7 @@ class Executor(ABC):
         return retry_or_fail(self.queue.options, item, text)
 
 
-def _await_own_signal(claim: Claim, error: Any) -> None:
+def _await_own_signal(claim: SlotClaim, error: Any) -> None:
     """A signal to every process may end an item's program before our own handler has run."""
     if error.returncode in [-number for number in stop_signals()]:
         give_up_at = monotonic() + 1
@@ -168,10 +170,10 @@ class WorkerExecutor(Executor):
         #: A task's data is its keyword arguments.
         self._is_task = function.data_parameter is None
 
-    def call(self, claim: Claim, item: ClaimedItem) -> Outcome:
-        try:  # An item that does nothing takes a few microseconds, so each call here counts.
+    def call(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
+        try:
             data = self._parse(item.payload)
-        except Exception:
+        except Exception:  # This slower way explains the error, and serves a subclass's items.
             data = self._data(item)
         if self._is_plain:
             result = call_user(self._call, **data) if self._is_task else call_user(self._call, data)
@@ -180,7 +182,7 @@ class WorkerExecutor(Executor):
             args, kwargs = ((), data | supplied) if self._is_task else ((data,), supplied)
             return self.call_function(self._function, claim, item, *args, **kwargs)
 
-    async def call_async(self, claim: Claim, item: ClaimedItem) -> Outcome:
+    async def call_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         data = self._data(item)
         with self._around_item(claim, item, data) as supplied:
             args, kwargs = ((), data | supplied) if self._is_task else ((data,), supplied)
@@ -207,7 +209,9 @@ class WorkerExecutor(Executor):
             raise Fail(error) from None
 
     @contextmanager
-    def _around_item(self, claim: Claim, item: ClaimedItem, data: Any) -> Iterator[dict[str, Any]]:
+    def _around_item(
+        self, claim: SlotClaim, item: ClaimedItem, data: Any
+    ) -> Iterator[dict[str, Any]]:
         """Enter the app's context managers, and yield `item` if the worker wants it."""
         wants_item = "item" in self._function.wants
         if not (self._around or self._around_calls or wants_item):

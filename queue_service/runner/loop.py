@@ -21,7 +21,7 @@ from queue_service.backends.records import ClaimRequest, Recorded
 from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
 from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.runner import watchdog
-from queue_service.runner.claim import RETRY_LOCKED, Claim, PendingWrites, running_here
+from queue_service.runner.claim import RETRY_LOCKED, PendingWrites, SlotClaim, running_here
 from queue_service.runner.dispatcher import Dispatcher, Grant
 from queue_service.runner.executor import Executor
 from queue_service.runner.options import HOOK_SLOTS, RunOptions
@@ -69,7 +69,7 @@ class Runner:
         supervision = supervision or Supervision(SlotTable(options.slots, supervised=False))
         self._executors = {executor.queue.name: executor for executor in executors}
         self._forever, self._listen = options.forever, listen
-        self._table, self._send = supervision.table, supervision.send
+        self._slot_table, self._send = supervision.table, supervision.send
         self._orphans = supervision.orphans_of(self._executors)
         self._dispatcher = Dispatcher(
             [executor.spec for executor in executors],
@@ -85,8 +85,8 @@ class Runner:
         #: Other threads wake the loop through this, with something for it to call or with None.
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._slots = Slots(options.threads + HOOK_SLOTS, partial(self._inbox.put, None))
-        #: Each claim until it is recorded, and whether the dispatcher knows that it has finished.
-        self._claims: dict[Claim, bool] = {}
+        #: Claims that are not fully recorded, each with whether its slot has been freed.
+        self._claims: dict[SlotClaim, bool] = {}
         self._resume_points: dict[str, Any] = {}
         self._unsent = {Milestone.RECOVERED, Milestone.QUEUES_OPEN}
         self._ended = threading.Event()
@@ -96,14 +96,14 @@ class Runner:
 
     def run(self) -> Report:
         """Run items on the calling thread, and on others if the options allow more at once."""
-        self._health = ProcessHealth(self._table)
+        self._health = ProcessHealth(self._slot_table)
         self._health.check()
         loop = _start_thread("loop", self._loop)
         try:
             _start_thread("watchdog", self._watch)
             self._slots.serve()
         except BaseException:
-            self._table.close(stopping=True)
+            self._slot_table.close(stopping=True)
             self._slots.drop_caller()
             self._inbox.put(None)
             raise
@@ -111,7 +111,7 @@ class Runner:
             loop.join()
             self._health.close()
         if problem := self._health.problem:
-            if not self._table.supervised:
+            if not self._slot_table.supervised:
                 raise SetupError(f"This process {problem}. Find the leak, and restart it.")
             log.warning("A runner process %s, and is being replaced.", problem)
         if self._error:
@@ -120,7 +120,7 @@ class Runner:
 
     def stop(self) -> None:
         """Let running items finish, and give back the rest. Any thread may call this."""
-        self._table.close()
+        self._slot_table.close()
         self._inbox.put(None)
 
     def notify(self, names: Sequence[str] = ()) -> None:
@@ -156,7 +156,7 @@ class Runner:
                 self._wait(0 if asked_for_items else self._idle_time())
         except BaseException as error:
             self._error = error
-            self._table.close()
+            self._slot_table.close()
         finally:
             self._slots.close()
             self._ended.set()
@@ -173,7 +173,7 @@ class Runner:
             if monotonic() >= queues.check_at:
                 with self._handling_outage(queues, writing=False):
                     self._check_for_cancels(queues)
-        grants = [] if self._table.closed else self._dispatcher.plan(self._table.room)
+        grants = [] if self._slot_table.closed else self._dispatcher.plan(self._slot_table.room)
         asked_for_items = False
         for queues in self._reachable():
             with self._handling_outage(queues, writing=True):
@@ -185,7 +185,7 @@ class Runner:
         return asked_for_items
 
     def _poll(self, queues: _QueueSet) -> None:
-        names = [] if self._table.closed else self._dispatcher.worth_polling(queues.names)
+        names = [] if self._slot_table.closed else self._dispatcher.worth_polling(queues.names)
         # A poll tells nothing about one particular item, so that is simply claimed.
         particular = [name for name in names if self._executors[name].item_id]
         self._dispatcher.found_items(queues.poller.poll([] if particular else names) + particular)
@@ -197,7 +197,7 @@ class Runner:
 
     def _check_for_cancels(self, queues: _QueueSet) -> None:
         queues.check_at = monotonic() + CHECK_INTERVAL
-        slow: dict[int, dict[int, Claim]] = {}
+        slow: dict[int, dict[int, SlotClaim]] = {}
         for claim in self._running():
             item_id = claim.item_id
             if claim.queue.name in queues.names and item_id and claim.running_for() > 0.05:
@@ -242,8 +242,10 @@ class Runner:
                 result.resume_point,
             )
             shares = self._dispatcher.claimed(grant, result, began)
-            end, table = self._dispatcher.budget_end(grant.queue), self._table
-            claims = [Claim(executor.queue, result, s, end, table, self._health) for s in shares]
+            end, table = self._dispatcher.budget_end(grant.queue), self._slot_table
+            claims = [
+                SlotClaim(executor.queue, result, s, end, table, self._health) for s in shares
+            ]
             self._claims |= dict.fromkeys(claims, False)
             if claims:
                 fresh.append((executor, claims))
@@ -281,7 +283,7 @@ class Runner:
 
     def _after_recording(
         self,
-        due: dict[Claim, PendingWrites],
+        due: dict[SlotClaim, PendingWrites],
         writes: list[PendingWrites],
         recording: Recording,
         recorded: list[Recorded],
@@ -322,7 +324,7 @@ class Runner:
             shared = any(other.backend is not queues.backend for other in self._queue_sets)
             queues.outage.extend(error, began, writing=writing, shared=shared)
             claims = [claim for claim in self._claims if claim.queue.name in queues.names]
-            is_ending = not self._forever or self._table.closed
+            is_ending = not self._forever or self._slot_table.closed
             gives_up = is_ending and queues.outage.is_too_long(has_outcomes=bool(claims))
             running = [claim for claim in claims if not self._claims[claim]]
             for claim in running if not isinstance(error, DatabaseBusy) else ():
@@ -337,7 +339,7 @@ class Runner:
                 self._orphans = {n: o for n, o in self._orphans.items() if n not in queues.names}
                 self._unsent.discard(Milestone.RECOVERED)
 
-    def _running(self) -> list[Claim]:
+    def _running(self) -> list[SlotClaim]:
         return [claim for claim, has_finished in self._claims.items() if not has_finished]
 
     def _reachable(self) -> list[_QueueSet]:
@@ -357,12 +359,12 @@ class Runner:
             self._locked_since = self._locked_since or monotonic()
             if monotonic() < self._locked_since + WAIT_FOR_LOCK:
                 return False
-            if not self._forever or self._table.closed:
+            if not self._forever or self._slot_table.closed:
                 log.warning("%s finished items stayed locked, and may run again.", locked)
         else:
             self._locked_since = 0
         unpolled = any(queues.poller.is_stale for queues in self._queue_sets)
-        return self._table.closed or not self._dispatcher.has_work(unpolled=unpolled)
+        return self._slot_table.closed or not self._dispatcher.has_work(unpolled=unpolled)
 
     def _idle_time(self) -> float:
         moments = [self._dispatcher.changes_at()]

@@ -111,7 +111,9 @@ class Recording:
         name, _, options, _ = pending.queue
         ids, every = [item.id for item in items], self._results
         results = {n: every[n] for n in ids if n in every} if every and outcome is DONE else {}
-        return Change(name, pending.token, ids, outcome, pending.duration, options.keep, results)
+        return Change(
+            name, pending.token, ids, outcome, False, pending.duration, options.keep, results
+        )
 
 
 def _log(queue: str, items: list[ClaimedItem], outcome: Outcome | None) -> None:

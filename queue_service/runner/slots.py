@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from queue_service.backends.records import RELEASED, ClaimedItem
-from queue_service.runner.claim import Claim
+from queue_service.runner.claim import SlotClaim
 from queue_service.runner.executor import Executor
 
 #: Tasks and threads that items left behind get this many seconds to end with the run.
@@ -32,8 +32,8 @@ class Slots:
         self._on_finish = on_finish
         #: Each item starts with a copy of the caller's context variables.
         self._context = copy_context()
-        self._for_caller: SimpleQueue[tuple[Executor, Claim] | None] = SimpleQueue()
-        self._callers_claim: Claim | None = None
+        self._for_caller: SimpleQueue[tuple[Executor, SlotClaim] | None] = SimpleQueue()
+        self._callers_claim: SlotClaim | None = None
         self._caller_left = self._closed = False
         self._caller_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(most_threads, "queue-service-slot")
@@ -47,7 +47,7 @@ class Slots:
         while work := self._for_caller.get():
             self._run(*work)
 
-    def start(self, executor: Executor, claims: list[Claim]) -> None:
+    def start(self, executor: Executor, claims: list[SlotClaim]) -> None:
         if executor.queue.is_async:
             self.call_on_event_loop(lambda: self._start_tasks(executor, claims))
             return
@@ -82,7 +82,7 @@ class Slots:
             self.call_on_event_loop(self._event_loop.stop)
             self._event_thread.join(_CLOSING_TIME)
 
-    def _run(self, executor: Executor, claim: Claim) -> None:
+    def _run(self, executor: Executor, claim: SlotClaim) -> None:
         add, new_context, execute = claim.outcomes.append, self._context.copy, executor.execute
         try:
             for item in claim.start_each():
@@ -91,11 +91,11 @@ class Slots:
             claim.finish()
             self._on_finish()
 
-    def _start_tasks(self, executor: Executor, claims: list[Claim]) -> None:
+    def _start_tasks(self, executor: Executor, claims: list[SlotClaim]) -> None:
         for claim in claims:
             self._run_async(executor, claim)
 
-    def _run_async(self, executor: Executor, claim: Claim) -> None:
+    def _run_async(self, executor: Executor, claim: SlotClaim) -> None:
         """Each item is a task of its own, so that it shares no state with the one before it."""
         items = claim.start_each()
 

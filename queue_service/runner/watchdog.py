@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import monotonic
 from weakref import WeakKeyDictionary
 
-from queue_service.runner.claim import CANCEL_TIME, Claim
+from queue_service.runner.claim import CANCEL_TIME, SlotClaim
 from queue_service.runner.slot_table import Cause
 
 INTERVAL = 0.1
@@ -23,9 +23,9 @@ class Watchdog:
         self._due_at = monotonic() + INTERVAL
         #: When the event loop was asked to check its items, until it has done so.
         self._asked_at: float | None = None
-        self._stalls: WeakKeyDictionary[Claim, list[float]] = WeakKeyDictionary()
+        self._stalls: WeakKeyDictionary[SlotClaim, list[float]] = WeakKeyDictionary()
 
-    def check(self, claims: list[Claim]) -> None:
+    def check(self, claims: list[SlotClaim]) -> None:
         """Call it every `INTERVAL`, on a thread that does nothing slow."""
         self._extend_timeouts(claims, monotonic() - self._due_at, 0)
         for claim in claims:
@@ -40,7 +40,7 @@ class Watchdog:
             _check_blocked_loop(tasks)
         self._due_at = monotonic() + INTERVAL
 
-    def _check_tasks(self, claims: list[Claim]) -> None:
+    def _check_tasks(self, claims: list[SlotClaim]) -> None:
         """This runs on the event loop, so no item is blocking it now."""
         self._extend_timeouts(claims, monotonic() - (self._asked_at or 0), INTERVAL)
         self._asked_at = None
@@ -50,7 +50,7 @@ class Watchdog:
             elif claim.overdue_by() > 0:
                 claim.interrupt(Cause.TIMED_OUT)
 
-    def _extend_timeouts(self, claims: list[Claim], lateness: float, unnoticed: float) -> None:
+    def _extend_timeouts(self, claims: list[SlotClaim], lateness: float, unnoticed: float) -> None:
         """Postpone the timeouts of items that another may have kept from running.
 
         The delay may have begun up to `unnoticed` seconds before it was measured.
@@ -66,7 +66,7 @@ class Watchdog:
                 claim.interrupt(Cause.SUSPECT)
 
 
-def _check_blocked_loop(claims: list[Claim]) -> None:
+def _check_blocked_loop(claims: list[SlotClaim]) -> None:
     blocker = next((c for c in claims if c.holds_event_loop or len(claims) == 1), None)
     if blocker is None:  # The loop is blocked in a task that one of the items has started.
         if any(claim.overdue_by() > 0 for claim in claims):

@@ -64,7 +64,7 @@ class BeanstalkdBackend(Backend):
         if delay > _LONGEST_DELAY:
             raise UsageError("at is over 136 years away, which beanstalkd cannot wait for.")
         prefix, number = jobs.write(Header(now), b""), 0
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             self._check_sizes(new, client.max_job_size)
             client.use(queue)
             try:
@@ -99,13 +99,13 @@ class BeanstalkdBackend(Backend):
     def poll(self, names: list[str]) -> dict[str, float]:
         for name in names:
             self.check_name(name)
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             return {n: pauses.seconds_left(client, n) for n in names if client.count(n)[0]}
 
     def counts(self, queue: str | None = None, since: int | None = None) -> dict[str, QueueCounts]:
         if queue is not None:
             self.check_name(queue)
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             names = self._queues(client) if queue is None else [queue]
             return {name: self._count(client, name) for name in names}
 
@@ -116,14 +116,14 @@ class BeanstalkdBackend(Backend):
 
     def failed_ids(self, queue: str, after: int, limit: int) -> list[int]:
         self.check_name(queue)
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             ids = self._failures.ids(client, queue, fresh=not after)
         return [item_id for item_id in ids if item_id > after][:limit]
 
     def get_items(self, ids: list[int], cut: int | None = None) -> list[StoredItem]:
         if not (ids := [item_id for item_id in ids if item_id >= jobs.ID_FACTOR]):
             return []
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             queues = self._queues(client)
             found = self._first_jobs(client, queues, ids)
             found |= self._failures.find(client, queues, [n for n in ids if n not in found])
@@ -132,7 +132,7 @@ class BeanstalkdBackend(Backend):
     def retry_failed(self, queue: str, ids: list[int]) -> int:
         self.check_name(queue)
         number = 0
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             client.use(queue)
             for job in self._failures.reserve(client, queue, ids):
                 header = replace(job.header, attempts=0, suspicion=0)
@@ -143,7 +143,7 @@ class BeanstalkdBackend(Backend):
 
     def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:
         self.check_name(queue)
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             queued = {} if only_failed else self._first_jobs(client, [queue], ids)
             deleted = self._leases.delete(queue, list(queued)) if queued else set()
             deleted |= {n for n, job in queued.items() if client.try_delete(job.raw.id)}
@@ -159,7 +159,7 @@ class BeanstalkdBackend(Backend):
     def purge(self, queue: str) -> int:
         self.check_name(queue)
         number = len(self._leases.delete(queue))
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             client.use(queue)
             for first in (client.peek_delayed, client.peek_ready):
                 with suppress(greenstalk.NotFoundError):
@@ -169,12 +169,12 @@ class BeanstalkdBackend(Backend):
 
     def pause(self, queue: str, duration: float) -> None:
         self.check_name(queue)
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             pauses.pause(client, queue, duration)
 
     def create_queue(self, queue: str) -> None:
         self.check_name(queue)
-        with self._server.borrow() as client:
+        with self._server.connection() as client:
             if not client.first_ready(PAUSE + queue):
                 pauses.pause(client, queue, 0)
 

@@ -139,7 +139,7 @@ class Server:
             raise
 
     @contextmanager
-    def borrow(self) -> Iterator[Connection]:
+    def connection(self) -> Iterator[Connection]:
         connection = self._take_idle() or self.connect()
         try:
             with self.guarding(connection):

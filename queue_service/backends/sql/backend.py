@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from queue_service.backends.base import Backend, Feature, Pieces
 from queue_service.backends.records import (
+    DONE,
     FOREVER,
-    Action,
     Added,
     Change,
     ClaimedItem,
@@ -105,13 +105,14 @@ class SQLBackend(Backend):
 
     def add(self, queue: str, new: Pieces, placement: Placement, connection: Any) -> Added:
         several = len(new) > 1 or placement.replace
-        caller = self.database.running_label(connection)
+        has_twins = placement.replace or placement.repeat
+        caller = self.database.running_label(connection) if has_twins else None
         work = partial(enqueue.add, queue=queue, new=new, placement=placement, caller=caller)
         return self.database.write(work, connection=connection, several_writes=several)
 
-    def add_plain(self, queue: str, payload: bytes, connection: Any) -> int | None:
+    def add_ready(self, queue: str, payload: bytes, priority: int, connection: Any) -> int | None:
         return self.database.write(
-            lambda tx: enqueue.add_ready(tx, queue, payload),
+            lambda tx: enqueue.add_ready(tx, queue, payload, priority),
             connection=connection,
             one_statement=True,
         )
@@ -125,11 +126,11 @@ class SQLBackend(Backend):
         return self.database.write(lambda tx: claim.claim(tx, request))
 
     def record(self, changes: Sequence[Change]) -> list[Recorded]:
-        (_, token, ids, outcome, duration, keep, _), *others = changes
-        if duration is not None:
+        first, *others = changes
+        if not first.by_hand:
             return self.record_and_claim(changes, [])[0]
-        if outcome.action is Action.DONE and not (keep or others) and len(ids) == 1:
-            delete = partial(finish.end_items, ids=ids, token=token)
+        if first.outcome is DONE and not (first.keep or others) and len(first.ids) == 1:
+            delete = partial(finish.end_items, ids=first.ids, token=first.token)
             if self.database.write(delete, one_statement=True):
                 return [Recorded(1)]
         return self.database.write(lambda tx: finish.record(tx, changes))
@@ -263,10 +264,10 @@ class SQLBackend(Backend):
             ended.add_up_counts(tx)
             return removed
 
+        if not self._read_for_runner(ended.needs_pruning):
+            return False
         self.database.yield_to_app()
-        return self._read_for_runner(ended.needs_pruning) and bool(
-            self.database.write(prune, timeout=RUNNER_TIMEOUT)
-        )
+        return bool(self.database.write(prune, timeout=RUNNER_TIMEOUT))
 
     def pause(self, queue: str, duration: float) -> None:
         def pause(tx: Transaction) -> None:

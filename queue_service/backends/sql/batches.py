@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from time import monotonic
 from typing import Literal, NamedTuple
 
 from sqlalchemy import bindparam, case, delete, select
@@ -174,26 +173,23 @@ def last_attempt_error(tx: Transaction, item_id: int) -> str:
     return "".join(error.text for error in failures.read_errors(stored)[-1:])
 
 
-def prune(database: Database, age: int, deadline: float) -> None:
-    """Delete batches that ended `age` ago, in transactions that keep no one waiting."""
+def prune(database: Database, age: int) -> bool:
+    """Delete a little of a batch that ended `age` ago. Return False if there is no such batch."""
 
-    def delete_some(tx: Transaction) -> bool:
-        """Return whether there is no more to do for this batch."""
-        if not tx.change(_DISCARD, batch_id=old[-1], age=age):
-            return True  # It was resumed just now.
-        if first := tx.rows(_FIRST, batch=old[-1]):
+    def delete_some(tx: Transaction) -> None:
+        if not tx.change(_DISCARD, batch_id=old[0], age=age):
+            return  # It was resumed just now.
+        if first := tx.rows(_FIRST, batch=old[0]):
             series, start = first[0]
             last = max(place for number, place in first if number == series)
-            StoredList(old[-1], series).remove(tx, start, last + 1)
-            return False
-        tx.run(_REMOVE, batch_id=old[-1])
-        return True
+            StoredList(old[0], series).remove(tx, start, last + 1)
+        else:
+            tx.run(_REMOVE, batch_id=old[0])
 
-    old = database.read(lambda tx: tx.column(_OLD, age=age, limit=1000), timeout=RUNNER_TIMEOUT)
-    while old and monotonic() < deadline:
+    if old := database.read(lambda tx: tx.column(_OLD, age=age, limit=1), timeout=RUNNER_TIMEOUT):
         database.yield_to_app()
-        if database.write(delete_some, timeout=RUNNER_TIMEOUT):
-            old.pop()
+        database.write(delete_some, timeout=RUNNER_TIMEOUT)
+    return bool(old)
 
 
 def applied_updates(tx: Transaction) -> dict[str, int]:

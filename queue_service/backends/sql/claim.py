@@ -37,8 +37,8 @@ from queue_service.times import SECOND, micros
 _MOST_DUE = 5000
 #: Larger payloads are fetched in a second step, once it is known how many are wanted.
 _INLINE_BYTES = 16 * 1024
-#: A claim from the head that takes this many seconds is passing dead index entries, which an old
-#: snapshot keeps. For ten times as long, claims then go on from where the last one ended.
+#: While another transaction stays open, the index keeps the entries of deleted items, and claims
+#: slow down. After one that took this many seconds, they go on from a cursor for ten times as long.
 _SLOW_SCAN = 0.025
 #: Holders who had to wait for SQLite's write lock get this many seconds to renew their leases.
 _RENEWAL_TIME = 0.25
@@ -47,7 +47,7 @@ _c = items.c
 _IN_QUEUE = _c.queue == bindparam("name")
 _ZERO, _ONE = literal_column("0", BigInteger), literal_column("1", BigInteger)
 _ORDER = (_c.precedence, _c.position, tiebreak(_c.id))
-_PLACE_NAMES = ("precedence", "position", "id")
+_CURSOR_NAMES = ("precedence", "position", "id")
 _SIZE = func.length(_c.data)
 
 #: Flags that the query adds to an item's suspicion, so that plain items cost no further column.
@@ -78,9 +78,9 @@ _HEAD = using_index(
     items,
     "qs_items_claim",
 )
-_BEHIND = _HEAD.where(tuple_(*_ORDER) > tuple_(*map(number, _PLACE_NAMES)))
+_AFTER_CURSOR = _HEAD.where(tuple_(*_ORDER) > tuple_(*map(number, _CURSOR_NAMES)))
 _BY_ID = _LOCKED.where(_c.id == number("id"), _c.expire <= NOW)
-_PLACE = select(*_ORDER).where(_c.id == number("id"))
+_CURSOR = select(*_ORDER).where(_c.id == number("id"))
 _PAYLOADS = select(_c.id, as_bytes(_c.data)).where(among(_c.id, "ids"))
 
 _NOT_READY = using_index(
@@ -110,7 +110,7 @@ _HELD_ITEMS = using_index(_FIELDS.where(among(_c.id, "ids"), _HELD), items)
 
 class _ResumePoint(NamedTuple):
     #: Where in the claim index the last claim ended, if the next is to go on from there.
-    place: dict[str, int] | None = None
+    cursor: dict[str, int] | None = None
     #: The time at which claims return to the head of the queue.
     head_at: float = 0
     waited_for_renewals: bool = False
@@ -118,11 +118,11 @@ class _ResumePoint(NamedTuple):
 
 def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
     result, name = ClaimResult(), request.queue
-    place, head_at, waited = request.resume_point or _ResumePoint()
-    place = place if result.asked_at < head_at else None
+    cursor, head_at, waited = request.resume_point or _ResumePoint()
+    cursor = cursor if result.asked_at < head_at else None
     if request.limits != (None, None):
         queues.lock(tx, name)
-    now, paused_until, due = tx.rows(_STATE_WITHOUT_DUE if place else _STATE, name=name)[0]
+    now, paused_until, due = tx.rows(_STATE_WITHOUT_DUE if cursor else _STATE, name=name)[0]
     if (paused_until or 0) > now:
         return ClaimResult(paused_for=(paused_until - now) / SECOND)
     if due is not None:
@@ -138,20 +138,20 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
         return ClaimResult(
             wait=wait if wait and tx.rows(_HEAD, name=name, limit=1, now=now) else None
         )
-    ready = _lock_ready(tx, request, limit, place, now)
-    suspicions = [item.suspicion for item in ready]
-    if any(suspicions) and _end_unwanted(tx, request, ready):
+    ready = _lock_ready(tx, request, limit, cursor, now)
+    all_flags = [item.flags for item in ready]
+    if any(all_flags) and _end_unwanted(tx, request, ready):
         # Such items mostly come in a row, so many more are looked at than the request asked for.
-        _end_unwanted(tx, request, _lock_ready(tx, request, _MOST_DUE // 5, place, now))
+        _end_unwanted(tx, request, _lock_ready(tx, request, _MOST_DUE // 5, cursor, now))
         return ClaimResult(more=True)
-    if not place and (took := monotonic() - result.asked_at) > _SLOW_SCAN:
+    if not cursor and (took := monotonic() - result.asked_at) > _SLOW_SCAN:
         head_at = monotonic() + min(10 * took, 2)
-    _choose(ready, suspicions, request, result)
+    _choose(ready, all_flags, request, result)
     is_full = len(ready) == limit and not request.item_id
-    result.more = is_full or len(result.items) < len(ready) or bool(place)
+    result.more = is_full or len(result.items) < len(ready) or bool(cursor)
     if len(result.items) == limit > 1 and monotonic() < head_at:
-        [row] = tx.rows(_PLACE, id=ready[-1].id)
-        result.resume_point = _ResumePoint(dict(zip(_PLACE_NAMES, row, strict=True)), head_at)
+        [row] = tx.rows(_CURSOR, id=ready[-1].id)
+        result.resume_point = _ResumePoint(dict(zip(_CURSOR_NAMES, row, strict=True)), head_at)
     if result.items:
         _lease(tx, request, result, now)
     return result
@@ -167,11 +167,11 @@ def held_items(
 
 
 def _lock_ready(
-    tx: Transaction, request: ClaimRequest, limit: int, place: dict[str, int] | None, now: int
+    tx: Transaction, request: ClaimRequest, limit: int, cursor: dict[str, int] | None, now: int
 ) -> list[ClaimedItem]:
     """The next ready items that no one else is claiming, merging with, or running here."""
-    statement = _BY_ID if request.item_id else _BEHIND if place else _HEAD
-    values = {"name": request.queue, "id": request.item_id, "now": now, **(place or {})}
+    statement = _BY_ID if request.item_id else _AFTER_CURSOR if cursor else _HEAD
+    values = {"name": request.queue, "id": request.item_id, "now": now, **(cursor or {})}
     ready = list(starmap(ClaimedItem, tx.rows(statement, limit=limit, **values)))
     if request.running and any(item.id in request.running for item in ready):
         rows = tx.rows(statement, limit=limit + len(request.running), **values)
@@ -181,28 +181,28 @@ def _lock_ready(
 
 def _end_unwanted(tx: Transaction, request: ClaimRequest, ready: list[ClaimedItem]) -> bool:
     """End those of the items that must not start, and return whether there were any."""
-    unwanted = [item for item in ready if item.suspicion >= _EXPIRED]
+    unwanted = [item for item in ready if item.flags >= _EXPIRED]
     endings: list[tuple[int, State]] = [(_MARKED, "cancelled"), (_EXPIRED, "expired")]
     for flag, state in endings if unwanted else ():
-        ids = [item.id for item in unwanted if item.suspicion & flag]
+        ids = [item.id for item in unwanted if item.flags & flag]
         finish.end_items(tx, ids, finish.Ending(request.queue, state, request.keep))
     return bool(unwanted)
 
 
 def _choose(
-    ready: list[ClaimedItem], suspicions: list[int], request: ClaimRequest, result: ClaimResult
+    ready: list[ClaimedItem], all_flags: list[int], request: ClaimRequest, result: ClaimResult
 ) -> None:
     """Stop before a suspect or too many bytes. A suspect at the head is taken by itself."""
     sizes, wanted = [item.size for item in ready], len(ready)
     if sum(sizes) > CLAIM_BYTES:
         wanted = max(1, sum(total <= CLAIM_BYTES for total in accumulate(sizes)))
-    if any(suspicions[:wanted]):
+    if any(all_flags[:wanted]):
         # An item whose deadline is near must start at once, so it may only be a claim's first.
-        near = [n for n, flags in enumerate(suspicions) if n and flags & _EXPIRES_SOON]
+        near = [n for n, flags in enumerate(all_flags) if n and flags & _EXPIRES_SOON]
         wanted = min([wanted, *near])
-        suspicions[0] = ready[0].suspicion = suspicions[0] & ~_EXPIRES_SOON
-    if not request.by_hand and any(suspicions[:wanted]):
-        wanted, result.met_suspect = list(map(bool, suspicions)).index(True), True
+        all_flags[0] = ready[0].flags = all_flags[0] & ~_EXPIRES_SOON
+    if not request.by_hand and any(all_flags[:wanted]):
+        wanted, result.met_suspect = list(map(bool, all_flags)).index(True), True
         if not wanted and request.suspects is not Suspects.LEAVE:
             wanted, result.isolated = 1, request.suspects is Suspects.ISOLATE
     result.items = ready[:wanted]

@@ -24,6 +24,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.sql.selectable import HasHints
 
 _MYSQL = ("mysql", "mariadb")
+T = TypeVar("T")
 _Select = TypeVar("_Select", bound=HasHints)
 
 
@@ -36,17 +37,24 @@ def values_of(table: Table, *names: str) -> dict[str, BindParameter[Any]]:
     return {name: bindparam(name, type_=table.c[name].type) for name in names}
 
 
-class _Clock(FunctionElement[int]):
-    type = BigInteger()
+class _Spelled(FunctionElement[T]):
+    """A function that each database spells its own way, with its argument in place of `{}`."""
+
+    sqlite = postgresql = mysql = "{}"
     inherit_cache = True
 
 
-@compiles(_Clock)
-def _clock(_: _Clock, compiler: Any, **__: Any) -> str:
-    return {
-        "sqlite": "(CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER) * 1000)",
-        "postgresql": "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)",
-    }.get(compiler.dialect.name, "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))")
+@compiles(_Spelled)
+def _spelled(element: _Spelled[Any], compiler: Any, **options: Any) -> str:
+    name = "mysql" if compiler.dialect.name in _MYSQL else compiler.dialect.name
+    return str(getattr(element, name).format(compiler.process(element.clauses, **options)))
+
+
+class _Clock(_Spelled[int]):
+    type = BigInteger()
+    sqlite = "(CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER) * 1000)"
+    postgresql = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)"
+    mysql = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
 
 
 #: The one clock. It stands still within a statement, and tests move it with `clock_offset`.
@@ -77,34 +85,20 @@ def _among(element: _Among, compiler: Any, **options: Any) -> str:
     return f"{column} = ANY(CAST((SELECT CAST({values} AS {kind})) AS {kind}))"
 
 
-class tiebreak(FunctionElement[int]):
+class tiebreak(_Spelled[int]):
     """The id as the claim index holds it.
 
     On PostgreSQL that is an expression. Otherwise the planner, believing a queue that was just
     vacuumed to be empty, may look ids up by reading the whole of that index.
     """
 
-    type = BigInteger()
-    inherit_cache = True
+    type, postgresql = BigInteger(), "({} + 0)"
 
 
-@compiles(tiebreak)
-def _tiebreak(element: tiebreak, compiler: Any, **options: Any) -> str:
-    column: str = compiler.process(element.clauses, **options)
-    return f"({column} + 0)" if compiler.dialect.name == "postgresql" else column
-
-
-class as_bytes(FunctionElement[bytes]):
+class as_bytes(_Spelled[bytes]):
     """A column's bytes. SQLite lets text into any column, and its driver chokes on bad text."""
 
-    type = LargeBinary()
-    inherit_cache = True
-
-
-@compiles(as_bytes)
-def _as_bytes(element: as_bytes, compiler: Any, **options: Any) -> str:
-    column: str = compiler.process(element.clauses, **options)
-    return f"CAST({column} AS BLOB)" if compiler.dialect.name == "sqlite" else column
+    type, sqlite = LargeBinary(), "CAST({} AS BLOB)"
 
 
 class ascii_text(FunctionElement[str]):

@@ -8,6 +8,7 @@ from sqlalchemy import bindparam, func, insert, select, update
 
 from queue_service.backends.records import ADD_BYTES, StoredError
 from queue_service.backends.sql import keys
+from queue_service.backends.sql.ended import COPIED
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -20,8 +21,7 @@ from queue_service.backends.sql.tables import failures, items
 from queue_service.backends.sql.transaction import Row, Transaction
 
 _f, _i = failures.c, items.c
-_CARRIED = ["id", "queue", "precedence", "created", "due", "attempts", "item_key", "item_group"]
-_CARRIED += ["progress", "errors", "data"]
+_CARRIED = [*COPIED, "attempts"]
 
 _KEEP = insert(failures).from_select(
     [*_CARRIED, "failed"],

@@ -63,20 +63,20 @@ _ZERO, _DELAY = literal_column("0", BigInteger), number("delay")
 _IN_QUEUE = _c.queue == bindparam("name")
 _AMONG = among(_c.id, "ids")
 _HELD = _AMONG & (_c.token == number("holder"))
-_PLAIN = _HELD & _c.mark.is_(None) & _c.series.is_(None)
+_UNMARKED = _HELD & _c.mark.is_(None) & _c.series.is_(None)
 
 _DELETE, _DELETE_MANY = delete_by_id(items).where(_AMONG), delete_listed(items)
-_DELETE_PLAIN = delete_by_id(items).where(_PLAIN)
-_FREE = using_index(select(_c.id).where(_PLAIN), items).with_for_update(skip_locked=True)
-_DELETE_FREE = delete_by_id(items).where(_c.id == _FREE.scalar_subquery())
-_COUNT_FREE = _FREE.with_only_columns(func.count())
-_DELETED = _DELETE_PLAIN.returning(*(_c[name] for name in ended.COPIED), _c.attempts).cte()
-_MOVE_PLAIN = ended.copying_from(_DELETED).returning(tables.ended.c.id)
+_DELETE_UNMARKED = delete_by_id(items).where(_UNMARKED)
+_UNLOCKED = using_index(select(_c.id).where(_UNMARKED), items).with_for_update(skip_locked=True)
+_DELETE_UNLOCKED = delete_by_id(items).where(_c.id == _UNLOCKED.scalar_subquery())
+_COUNT_UNLOCKED = _UNLOCKED.with_only_columns(func.count())
+_DELETED = _DELETE_UNMARKED.returning(*(_c[name] for name in ended.COPIED), _c.attempts).cte()
+_MOVE_UNMARKED = ended.copying_from(_DELETED).returning(tables.ended.c.id)
 _IDS = select(_c.id).where(_IN_QUEUE).limit(number("limit"))
 _UNLEASED_IDS = _IDS.where(_c.token.is_(None)).with_for_update()
 _MARKS = using_index(select(_c.id, _c.mark).where(_HELD), items)
 _ROWS = _MARKS.add_columns(_c.deadline - NOW, as_bytes(_c.errors), _c.series.is_not(None))
-_LOCK, _LOCK_FREE = _ROWS.with_for_update(), _ROWS.with_for_update(skip_locked=True)
+_LOCK, _LOCK_UNLOCKED = _ROWS.with_for_update(), _ROWS.with_for_update(skip_locked=True)
 
 _UPDATE = update_by_id(items).where(_AMONG)
 _RENEW = _UPDATE.values(expire=NOW + _DELAY)
@@ -110,17 +110,17 @@ def end_items(
 ) -> int:
     """The one function through which every item leaves its queue. It returns how many did.
 
-    They are kept as `ending` says, or else just deleted. With a `token`, only plain items end,
-    which are leased under it, have no mark and do not repeat. Otherwise, items that are to be kept
+    They are kept as `ending` says, or else just deleted. With a `token`, only those end
+    that are leased under it, have no mark and do not repeat. Otherwise, items that are to be kept
     must be locked, and those that repeat get their successors.
     """
     if not ids:
         return 0
     if ending is None:
-        return _delete(tx, ids) if token is None else _delete_plain(tx, ids, token)
+        return _delete(tx, ids) if token is None else _delete_unmarked(tx, ids, token)
     queue, state, keep, attempt, may_repeat = ending
     if token is not None:
-        ids = ended.move(tx, _MOVE_PLAIN, queue, micros(keep), ids=ids, holder=token)
+        ids = ended.move(tx, _MOVE_UNMARKED, queue, micros(keep), ids=ids, holder=token)
         ended.store_results(tx, ids, results)
         return len(ids)
     if may_repeat:
@@ -144,12 +144,12 @@ def record(
 ) -> list[Recorded]:
     """Make the changes. Unless we are to `wait`, items that someone has locked are left out.
 
-    Most items are simply deleted. For several, that statement cannot skip locks. It soon fails
-    instead, and the caller tries again with `expect_locks`.
+    Most items are done, and one statement deletes them. It cannot skip a row that is locked, so it
+    fails after a short wait. The caller then tries again with `expect_locks`.
     """
     # A report must be stored before its item is kept, so the quick way is then left out too.
-    slowly = expect_locks or any(c.keep and c.outcome.action is Action.REPORT for c in changes)
-    counts = [_end_plain(tx, change, wait, slowly) for change in changes]
+    lock_first = expect_locks or any(c.keep and c.outcome.action is Action.REPORT for c in changes)
+    counts = [_end_without_locking(tx, change, wait, lock_first) for change in changes]
     unfinished: dict[int, list[int]] = defaultdict(list)
     for change, count in zip(changes, counts, strict=True):
         if count < len(change.ids) and change.outcome.action is not Action.LOST:
@@ -166,8 +166,8 @@ def record(
         cancelled = _apply(tx, change, held, endings) if held else []
         locked = [item_id for item_id in change.ids if item_id in busy] if busy else []
         recorded.append(Recorded(count + len(held) - len(cancelled), cancelled, locked))
+    results = dict(chain.from_iterable(change.results.items() for change in changes))
     for ending, ids in endings.items():
-        results = dict(chain.from_iterable(change.results.items() for change in changes))
         end_items(tx, ids, ending, results=results)
     return recorded
 
@@ -182,22 +182,23 @@ def clear_attempts(tx: Transaction, token: int, item_id: int) -> bool:
     return bool(tx.change(_CLEAR_ATTEMPTS, holder=token, ids=[item_id]))
 
 
-def _end_plain(tx: Transaction, change: Change, wait: bool, slowly: bool) -> int:
-    """End the plain items that are done, without locking them first. Return how many."""
+def _end_without_locking(tx: Transaction, change: Change, wait: bool, lock_first: bool) -> int:
+    """End the items that are done, unless they are marked or repeat. Return how many."""
     action, ids, token = change.outcome.action, change.ids, change.token
     if action is Action.COMMITTED:
         return len(ids)
-    if action is not Action.DONE or slowly:
+    if action is not Action.DONE or lock_first:
         return 0
     if change.keep:
         if len(ids) == 1 or not tx.dialect.has_writable_cte:
             return 0
         ending = Ending(change.queue, "done", change.keep)
         return end_items(tx, ids, ending, token=token, results=change.results)
-    # MySQL's lock timeout is a second at least, and a single item may be a worker's own commit.
-    can_fail_fast = tx.dialect.without_waiting and len(ids) > 1
-    locks_first = tx.dialect.locks_gaps and not (wait or can_fail_fast)
-    if locks_first and tx.column(_COUNT_FREE, ids=ids, holder=token) != [len(ids)]:
+    # MySQL would wait a second or more for a locked row, so we check for locks first. MariaDB can
+    # fail at once instead, but not for one item, whose transaction may hold its worker's writes.
+    can_fail_fast = tx.dialect.nowait_prefix and len(ids) > 1
+    must_check_locks = tx.dialect.locks_gaps and not (wait or can_fail_fast)
+    if must_check_locks and tx.column(_COUNT_UNLOCKED, ids=ids, holder=token) != [len(ids)]:
         return 0
     return end_items(tx, ids, token=token)
 
@@ -207,19 +208,19 @@ def _delete(tx: Transaction, ids: list[int]) -> int:
     return tx.change(_DELETE_MANY if len(ids) > _FEW else _DELETE, ids=ids)
 
 
-def _delete_plain(tx: Transaction, ids: list[int], token: int) -> int:
+def _delete_unmarked(tx: Transaction, ids: list[int], token: int) -> int:
     if len(ids) == 1:  # For one item, skipping a lock within the same statement costs little.
-        statement = _DELETE_FREE if tx.dialect.has_writable_cte else _DELETE_PLAIN
+        statement = _DELETE_UNLOCKED if tx.dialect.has_writable_cte else _DELETE_UNMARKED
         return tx.change(statement, ids=ids, holder=token)
-    sql, values = tx.render(_DELETE_PLAIN, {"ids": ids, "holder": token})
-    return tx.send(tx.dialect.without_waiting + sql, values).changed
+    sql, values = tx.render(_DELETE_UNMARKED, {"ids": ids, "holder": token})
+    return tx.send(tx.dialect.nowait_prefix + sql, values).changed
 
 
 def _lock(
     tx: Transaction, token: int, ids: list[int], wait: bool
 ) -> tuple[dict[int, _Held], set[int]]:
     """Return the holder's items that we could lock, and the ids of those that we could not."""
-    found = starmap(_Held, tx.rows(_LOCK if wait else _LOCK_FREE, holder=token, ids=ids))
+    found = starmap(_Held, tx.rows(_LOCK if wait else _LOCK_UNLOCKED, holder=token, ids=ids))
     rows = {row.id: row for row in found}
     missing = [] if wait else list(set(ids).difference(rows))
     return rows, set(marks(tx, token, missing) if missing else ())
@@ -230,7 +231,7 @@ def _apply(
 ) -> list[int]:
     """Change these locked items, or add them to `endings`. Return those that were cancelled."""
     queue, outcome, action = change.queue, change.outcome, change.outcome.action
-    delay, by_runner = micros(outcome.delay or 0), change.duration is not None
+    delay, by_runner = micros(outcome.delay or 0), not change.by_hand
     if action is Action.REPORT:
         tx.run(_REPORT, ids=change.ids, progress=msgspec.json.encode(outcome.progress))
         return []

@@ -46,12 +46,13 @@ _RUNS = select(runs.c.kind, runs.c.moment)
 def record(tx: Transaction, changes: Sequence[Change], matched: list[int]) -> None:
     """Keep what runners have done: each queue's totals, and each hook's last run."""
     totals: dict[str, Counter[str]] = defaultdict(Counter)
-    for (queue, _, _, outcome, duration, *_), count in zip(changes, matched, strict=True):
+    for change, count in zip(changes, matched, strict=True):
+        queue, outcome = change.queue, change.outcome
         if not count or outcome.action not in _COLUMNS:
             continue
         if queue.startswith(HOOK_QUEUES):
             name = queue.removeprefix(HOOK_QUEUES)
-            hooks.note_run(tx, name, micros(duration or 0), outcome.error or None)
+            hooks.note_run(tx, name, micros(change.duration), outcome.error or None)
         elif not queue.startswith(RESERVED):
             totals[queue][_COLUMNS[outcome.action]] += count
     for queue, more in totals.items():

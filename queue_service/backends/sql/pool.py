@@ -1,26 +1,25 @@
 """A pool of our own connections, apart from the app's.
 
-It is a plain stack, because a checkout from SQLAlchemy's `QueuePool` is a large part of a single
-enqueue: see `python -m benchmarks plumbing`. Timeouts and forks need this code with either.
+It is a plain stack, because a checkout from SQLAlchemy's `QueuePool` slows a single enqueue: see
+`python -m benchmarks plumbing`. Timeouts and forks need this code with either.
 """
 
 import os
 import threading
 import weakref
-from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import copy_context
 from time import monotonic, sleep
 
 from sqlalchemy import Engine
 
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.connection import MAX_IDLE_TIME, OwnConnection
+from queue_service.backends.threads import in_thread
 
 _MOST_IDLE = 32
 #: While more than `_FEW` are idle, they last only so many seconds, so that the app can connect.
 _SURPLUS_IDLE_TIME, _FEW = 3.0, 2
-_WATCH_INTERVAL = 0.5
+_MONITOR_INTERVAL = 0.5
 
 
 class Pool:
@@ -28,7 +27,7 @@ class Pool:
         self._engine, self._dialect = engine, dialect
         self._idle: list[OwnConnection] = []
         self._open: set[OwnConnection] = set()
-        self._watchdog = threading.Lock()
+        self._has_monitor = threading.Lock()
         weakref.finalize(self, _close_idle, self._idle, self._open)
         _POOLS.add(self)
 
@@ -42,7 +41,7 @@ class Pool:
             own.timeout = timeout
             try:
                 if is_new:
-                    self._watch_over(own)
+                    self._start_monitoring(own)
                     own.prepare()
                 if is_new or own.check_out():
                     return own
@@ -67,33 +66,26 @@ class Pool:
         if self._dialect.own_engine or self._dialect.single_writer:
             return self._dialect.connect(self._engine)
         # The app's engine may have no timeout, and we must not give it one.
-        future: Future[OwnConnection] = Future()
-
-        def connect() -> None:
-            try:
-                future.set_result(self._dialect.connect(self._engine))
-            except BaseException as error:
-                future.set_exception(error)
+        future = in_thread(self._dialect.connect, self._engine)
 
         def close_late(_: object) -> None:
             if not future.exception():
                 future.result().close()
 
-        threading.Thread(target=copy_context().run, args=[connect], daemon=True).start()
         try:
             return future.result(timeout)
         except TimeoutError:
             future.add_done_callback(close_late)
             raise
 
-    def _watch_over(self, own: OwnConnection) -> None:
+    def _start_monitoring(self, own: OwnConnection) -> None:
         self._open.add(own)
-        if not self._dialect.single_writer and self._watchdog.acquire(blocking=False):
-            threading.Thread(target=self._watch, name="queue-service-watchdog", daemon=True).start()
+        if not self._dialect.single_writer and self._has_monitor.acquire(blocking=False):
+            threading.Thread(target=self._monitor, name="queue-service-pool", daemon=True).start()
 
-    def _watch(self) -> None:
+    def _monitor(self) -> None:
         while True:
-            sleep(_WATCH_INTERVAL)
+            sleep(_MONITOR_INTERVAL)
             now, connections = monotonic(), self._open.copy()
             for own in connections:
                 if own.is_overdue():  # Keepalives miss a server that goes silent beyond a proxy.
@@ -102,9 +94,9 @@ class Pool:
             if max(idle, default=0) > (_SURPLUS_IDLE_TIME if len(idle) > _FEW else MAX_IDLE_TIME):
                 self.close_idle()
             if not connections:
-                self._watchdog.release()
+                self._has_monitor.release()
                 # A connection that was opened just now may have found this thread still running.
-                if not self._open or not self._watchdog.acquire(blocking=False):
+                if not self._open or not self._has_monitor.acquire(blocking=False):
                     return
 
     def _leave_to_parent(self) -> None:
@@ -116,7 +108,7 @@ class Pool:
                     os.dup2(nothing.fileno(), fileno, inheritable=False)
         self._idle.clear()
         self._open.clear()
-        self._watchdog = threading.Lock()
+        self._has_monitor = threading.Lock()
 
 
 def _close_idle(idle: list[OwnConnection], every: set[OwnConnection]) -> None:

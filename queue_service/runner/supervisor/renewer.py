@@ -71,4 +71,4 @@ def _renew(executor: Executor, statuses: list[SlotStatus]) -> None:
             held = backend.held_items(name, status.token, [status.item_id], status.lease_time)
             renewal = Outcome(Action.RENEW, status.lease_time)
             if held:
-                backend.record([Change(name, status.token, [item.id for item in held], renewal, 0)])
+                backend.record([Change(name, status.token, [item.id for item in held], renewal)])

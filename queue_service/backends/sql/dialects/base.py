@@ -39,7 +39,7 @@ class Dialect(ABC):
     #: Whether one statement can lock, delete and insert rows, through subqueries.
     has_writable_cte: ClassVar[bool] = False
     #: Put before a statement, it makes that fail rather than wait for a row lock.
-    without_waiting = ""
+    nowait_prefix = ""
     #: Whether the driver tells the id of an inserted row unasked.
     has_last_id: ClassVar[bool] = True
     connect_timeout: ClassVar[int] = 4

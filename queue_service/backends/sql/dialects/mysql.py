@@ -71,7 +71,7 @@ class MySQL(Dialect):
     def connect(self, engine: Engine) -> OwnConnection:
         own = _Connection(engine, self)
         if getattr(engine.dialect, "is_mariadb", False):
-            self.without_waiting = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
+            self.nowait_prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
         if self.own_engine:  # The pool keeps time from now on. PyMySQL has no public way to say so.
             own.raw._read_timeout = None
         return own
