@@ -70,7 +70,7 @@ def _fill(service: QueueService, count: int, delay: int | None) -> None:
         *(literal(_ERRORS), c.data),
     ).limit(count // 10)
     with service.database.engine.begin() as connection:
-        connection.execute(insert(failures).from_select(failures.c.keys(), copies))
+        connection.execute(insert(failures).from_select(failures.c.keys()[:9], copies))
 
 
 def _status(url: str, count: int) -> None:

@@ -15,10 +15,12 @@ from queue_service.backends.records import (
     ClaimRequest,
     ClaimResult,
     Filter,
+    Found,
     NewItems,
     Placement,
     QueueCounts,
     Recorded,
+    Retried,
     State,
     StoredItem,
     Totals,
@@ -231,8 +233,8 @@ class Backend(Protocol):
     def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
         """A page of queued items in about the order in which they run, or of the newest failed."""
 
-    def find_ids(self, queue: str, wanted: Filter, limit: int) -> list[int]:
-        """The ids of the newest items that match, in any state."""
+    def find(self, queues: list[str], wanted: Filter, limit: int) -> list[Found]:
+        """The newest items of these queues that match."""
         return []
 
     @abstractmethod
@@ -244,8 +246,8 @@ class Backend(Protocol):
         """Those of `ids` that exist, in the same order, with `cut` bytes of payload at most."""
 
     @abstractmethod
-    def retry_failed(self, queue: str, ids: list[int]) -> int:
-        """Queue those of `ids` that are its failed items again, and return how many that was."""
+    def retry_failed(self, queue: str, ids: list[int]) -> Retried:
+        """Queue those of `ids` that are its failed items again."""
 
     @abstractmethod
     def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:

@@ -275,7 +275,32 @@ class StoredItem(NamedTuple):
     deadline: int | None = None
     repeat: Repeat | None = None
     progress: Progress | None = None
+    #: It is shorter than `result_size` if it was cut.
     result: bytes | None = None
+    result_size: int = 0
+    #: Of a leased item: the process that has it, if that is known, and whether it was cancelled.
+    runner: str | None = None
+    cancelling: bool = False
+
+    @property
+    def since(self) -> int:
+        """When it ended or, if it has not, when it was enqueued, replaced or retried by hand."""
+        if self.state not in QUEUED_STATES:
+            return self.moment
+        return self.due if self.due and self.errors and not self.attempts else self.created
+
+
+class Found(NamedTuple):
+    """Enough of an item to tell later whether it is still as it was seen."""
+
+    id: int
+    queue: str
+    state: State
+    since: int
+
+    @classmethod
+    def of(cls, item: StoredItem) -> "Found":
+        return cls(item.id, item.queue, item.state, item.since)
 
 
 class Filter(NamedTuple):
@@ -283,7 +308,19 @@ class Filter(NamedTuple):
     group: str | None = None
     #: Text in the payload, the key or the errors, in any letter case.
     search: str | None = None
-    state: State | None = None
+    states: tuple[State, ...] = STATES
+    #: Whether `search` looks at the group too.
+    search_groups: bool = False
+    #: Only repeating items, which are always queued.
+    repeating: bool = False
+    #: Only ids below this one.
+    before: int = 2**63 - 1
+
+
+class Retried(NamedTuple):
+    number: int
+    #: How many of them added no item, because one with the same key was queued.
+    merged: int = 0
 
 
 class Totals(NamedTuple):

@@ -158,6 +158,7 @@ def show(locator: Locator, item_id: int, queue: str | None, as_json: bool) -> No
         "Repeats": item.repeat,
         "Progress": item.state != "done" and item.progress and f"{item.progress:.0%}",
         "Message": item.message,
+        "Runner": item.runner,
     }
     facts |= {label: value for label, value in rare.items() if value}
     for label, value in facts.items():

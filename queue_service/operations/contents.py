@@ -49,7 +49,8 @@ def items(
         ids = backend.list_ids(source.name, state, limit, offset)
     else:
         backend.require(Feature.FIND, source.name)
-        ids = backend.find_ids(source.name, wanted, min(offset + limit, 2**62))[offset:]
+        matches = backend.find([source.name], wanted, min(offset + limit, 2**62))
+        ids = [match.id for match in matches[offset:]]
     found = backend.get_items(ids, PREVIEW if preview else None)
     return [source.describe(stored) for stored in found if stored.state == state]
 

@@ -123,7 +123,12 @@ class ItemInfo:
     #: What the worker returned or, if that could not be stored or read, the reason.
     result: Any = None
     result_error: str | None = None
+    #: The result's JSON text. If it was cut, it ends in an ellipsis, and `result` is None.
     result_json: str | None = None
+    #: The host and process id of a leased item's runner, once it has run for a quarter of a second.
+    runner: str | None = None
+    #: Whether it is still leased, but will end as cancelled.
+    cancelling: bool = False
 
     @property
     def error(self) -> str | None:
@@ -133,7 +138,7 @@ class ItemInfo:
     @classmethod
     def of(cls, stored: StoredItem, codec: Codec = _ANY_JSON, results: Codec = _ANY_JSON) -> Self:
         progress, message = stored.progress or (0.0, "")
-        result, result_error = _read_result(stored.result, results)
+        result, result_error, result_json = _read_result(stored, results)
         payload = stored.payload
         text = payload.decode(errors="replace") + "…" * (len(payload) < stored.size)
         return cls(
@@ -160,7 +165,9 @@ class ItemInfo:
             message=message,
             result=result,
             result_error=result_error,
-            result_json=stored.result.decode() if stored.result and not result_error else None,
+            result_json=result_json,
+            runner=stored.runner,
+            cancelling=stored.cancelling,
         )
 
 
@@ -195,15 +202,18 @@ class Stats:
         )
 
 
-def _read_result(stored: bytes | None, codec: Codec) -> tuple[Any, str | None]:
-    if stored is None:
-        return None, None
+def _read_result(item: StoredItem, codec: Codec) -> tuple[Any, str | None, str | None]:
+    """Return the value, the reason why there is none, and its text."""
+    if (stored := item.result) is None:
+        return None, None, None
+    is_cut = len(stored) < item.result_size
+    text = stored.removeprefix(NOT_STORED).decode(errors="replace") + "…" * is_cut
     if stored.startswith(NOT_STORED):
-        return None, stored.removeprefix(NOT_STORED).decode(errors="replace")
+        return None, text, None
     try:
-        return codec.decode(stored, "The result"), None
+        return None if is_cut else codec.decode(stored, "The result"), None, text
     except PayloadError as error:
-        return None, str(error)
+        return None, str(error), None
 
 
 def _best_reading(payload: bytes, codec: Codec, text: str) -> Any:

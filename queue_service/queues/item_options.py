@@ -84,7 +84,7 @@ def checked_filter(
         None if key is None else check_key(key),
         None if group is None else check_key(group, "The group"),
         None if search is None else storable(str(search)),
-        state,
+        STATES if state is None else (state,),
     )
 
 

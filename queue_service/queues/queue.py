@@ -145,7 +145,8 @@ class Queue(Generic[T]):
     ) -> list[ItemInfo]:
         """List the newest items that match. `search` is text in the payload, key or errors."""
         wanted = checked_filter(key, group, search, state)
-        ids = self._with(Feature.FIND).find_ids(self.name, wanted, check_integer(limit, "limit", 0))
+        seen = self._with(Feature.FIND).find([self.name], wanted, check_integer(limit, "limit", 0))
+        ids = [each.id for each in seen]
         found = (stored for page in pages_of(ids) for stored in self.backend.get_items(page))
         return [self.describe(stored) for stored in found if state in (None, stored.state)]
 
@@ -249,7 +250,8 @@ class Queue(Generic[T]):
 
     def retry_failed(self, *ids: int) -> int:
         """Queue these failed items again, or all of them, with fresh attempts. Returns how many."""
-        return sum(self.backend.retry_failed(self.name, page) for page in self._failed_ids(ids))
+        pages = self._failed_ids(ids)
+        return sum(self.backend.retry_failed(self.name, page).number for page in pages)
 
     def discard_failed(self, *ids: int, everything: bool = False) -> int:
         """Delete these failed items. No ids means none, so that an empty selection is harmless."""

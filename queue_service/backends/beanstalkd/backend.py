@@ -23,6 +23,7 @@ from queue_service.backends.records import (
     Placement,
     QueueCounts,
     Recorded,
+    Retried,
     State,
     StoredItem,
 )
@@ -129,7 +130,7 @@ class BeanstalkdBackend(Backend):
             found |= self._failures.find(client, queues, [n for n in ids if n not in found])
         return [_stored(found[item_id], self.now(), cut) for item_id in ids if item_id in found]
 
-    def retry_failed(self, queue: str, ids: list[int]) -> int:
+    def retry_failed(self, queue: str, ids: list[int]) -> Retried:
         self.check_name(queue)
         number = 0
         with self._server.connection() as client:
@@ -139,7 +140,7 @@ class BeanstalkdBackend(Backend):
                 body = jobs.write_within(client.max_job_size, header, job.payload)
                 client.put(body or job.raw.body, job.stats["pri"], ttr=job.stats["ttr"])
                 number += client.try_delete(job.raw.id)
-        return number
+        return Retried(number)
 
     def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:
         self.check_name(queue)

@@ -21,9 +21,11 @@ from queue_service.backends.records import (
     ClaimRequest,
     ClaimResult,
     Filter,
+    Found,
     Placement,
     QueueCounts,
     Recorded,
+    Retried,
     State,
     StoredItem,
     Totals,
@@ -226,12 +228,11 @@ class SQLBackend(Backend):
         return self.database.read(lambda tx: history.by_minute(tx, since, queue))
 
     def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
-        # Only our transactions keep PostgreSQL from sorting a whole queue on stale statistics.
-        run = self.database.read if self.database.dialect.single_writer else self.database.write
-        return run(lambda tx: listings.page(tx, queue, state, limit, offset))
+        return self._read_by_index(lambda tx: listings.page(tx, queue, state, limit, offset))
 
-    def find_ids(self, queue: str, wanted: Filter, limit: int) -> list[int]:
-        return self.database.read(lambda tx: finding.find(tx, queue, wanted, limit))
+    def find(self, queues: list[str], wanted: Filter, limit: int) -> list[Found]:
+        read = self.database.read if wanted.key or wanted.group else self._read_by_index
+        return read(lambda tx: finding.find(tx, queues, wanted, limit))
 
     def failed_ids(self, queue: str, after: int, limit: int) -> list[int]:
         return self.database.read(lambda tx: failures.next_ids(tx, queue, after, limit))
@@ -239,7 +240,7 @@ class SQLBackend(Backend):
     def get_items(self, ids: list[int], cut: int | None = None) -> list[StoredItem]:
         return self.database.read(lambda tx: listings.fetch(tx, ids, cut)) if ids else []
 
-    def retry_failed(self, queue: str, ids: list[int]) -> int:
+    def retry_failed(self, queue: str, ids: list[int]) -> Retried:
         return self._write_in_background(lambda tx: failures.retry(tx, queue, ids))
 
     def delete(self, queue: str, ids: list[int], *, only_failed: bool = False) -> int:
@@ -301,6 +302,11 @@ class SQLBackend(Backend):
         if is_due:
             self._prune_at = monotonic() + 1
             ended.add_up_counts(tx)
+
+    def _read_by_index(self, work: Callable[[Transaction], T]) -> T:
+        """Only our transactions keep PostgreSQL from sorting a whole queue on stale statistics."""
+        run = self.database.read if self.database.dialect.single_writer else self.database.write
+        return run(work)
 
     def _read_for_runner(self, work: Callable[[Transaction], T]) -> T:
         return self.database.read(work, timeout=RUNNER_TIMEOUT)

@@ -118,6 +118,24 @@ def _ascii_text(element: ascii_text, compiler: Any, **options: Any) -> str:
     return f"lower({column})"
 
 
+class has_bytes(FunctionElement[bool]):
+    """Whether a column of text or bytes holds these bytes."""
+
+    type = Boolean()
+    inherit_cache = True
+
+
+@compiles(has_bytes)
+def _has_bytes(element: has_bytes, compiler: Any, **options: Any) -> str:
+    column, wanted = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name != "postgresql":
+        kind = "BLOB" if compiler.dialect.name == "sqlite" else "BINARY"
+        return f"instr(CAST({column} AS {kind}), {wanted}) > 0"
+    if isinstance(next(iter(element.clauses)).type, String):
+        column = f"convert_to({column}, 'UTF8')"
+    return f"position({wanted} IN {column}) > 0"
+
+
 class upsert(ClauseElement):
     """Insert a row or, if its primary key is taken, `replace` and `add` to those columns.
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import bindparam, func, insert, select, update
 
-from queue_service.backends.records import ADD_BYTES, StoredError
+from queue_service.backends.records import ADD_BYTES, Retried, StoredError
 from queue_service.backends.sql import keys
 from queue_service.backends.sql.ended import COPIED
 from queue_service.backends.sql.expressions import (
@@ -74,16 +74,18 @@ def keep(tx: Transaction, ids: list[int]) -> None:
     tx.run(_KEEP, ids=ids)
 
 
-def retry(tx: Transaction, queue: str, ids: list[int]) -> int:
+def retry(tx: Transaction, queue: str, ids: list[int]) -> Retried:
     """Queue failed items afresh under their own ids if those are free. Twins merge by key."""
+    added = 0
     for portion in portions(tx, queue, ids):
-        _restore(tx, queue, tx.rows(_TO_RETRY, queue=queue, ids=portion))
+        added += _restore(tx, queue, tx.rows(_TO_RETRY, queue=queue, ids=portion))
     tx.announce()
-    return discard(tx, queue, ids)
+    retried = discard(tx, queue, ids)
+    return Retried(retried, merged=retried - added)
 
 
-def _restore(tx: Transaction, queue: str, rows: list[Row]) -> None:
-    now = tx.now()
+def _restore(tx: Transaction, queue: str, rows: list[Row]) -> int:
+    now, added = tx.now(), 0
     shared = {"queue": queue, "expire": 0, "position": now, "due": now}
     names = ("id", "precedence", "created", "item_key", "errors", "data", "item_group")
     plain = [row for row in rows if row[3] is None]
@@ -96,9 +98,10 @@ def _restore(tx: Transaction, queue: str, rows: list[Row]) -> None:
                 if renumbered:
                     del columns["id"]
                 if group is plain:
-                    tx.load(items, shared, columns)
+                    added += tx.load(items, shared, columns).changed
                 else:
-                    keys.add(tx, shared, columns)
+                    added += keys.add(tx, shared, columns).changed
+    return added
 
 
 def _taken_ids(tx: Transaction, ids: list[int]) -> set[int]:

@@ -1,100 +1,182 @@
-"""Finds items in any state by their key, their group or their text, newest first."""
+"""Finds items in any state by their key, their group or their text, highest id first.
+
+The databases disagree about letter case, so they only narrow a search down, and Python decides.
+"""
 
 import re
 from collections.abc import Iterator
 from functools import cache
 from heapq import merge
-from itertools import islice
-from typing import Any
+from itertools import groupby, islice, product
+from typing import Any, NamedTuple
 
-import msgspec
-from sqlalchemy import Integer, Select, Table, bindparam, literal_column, or_, select
+from sqlalchemy import ColumnElement, Select, Table, bindparam, case, func, or_, select, true
+from sqlalchemy import literal_column as literal
 
-from queue_service.backends.records import KEPT_STATES, QUEUED_STATES, Filter, State
-from queue_service.backends.sql.expressions import NOW, as_bytes, ascii_text, number, using_index
+from queue_service.backends.records import KEPT_STATES, QUEUED_STATES, Filter, Found, State
+from queue_service.backends.searching import TextSearch
+from queue_service.backends.sql.expressions import (
+    NOW,
+    among,
+    as_bytes,
+    ascii_text,
+    has_bytes,
+    number,
+    using_index,
+)
 from queue_service.backends.sql.failures import read_errors
-from queue_service.backends.sql.listings import IS_IN_STATE
+from queue_service.backends.sql.listings import IS_IN_STATE, STATE_OF
 from queue_service.backends.sql.tables import ended, failures, items
-from queue_service.backends.sql.transaction import Row, Transaction
+from queue_service.backends.sql.transaction import Transaction
+from queue_service.storage.columns import Bytes
 
 #: A search reads this many candidates at a time, each with its whole payload.
 _PAGE = 100
-#: Characters that JSON stores as they are, that LIKE takes literally, and that SQL can lower.
-_PLAIN_RUN = re.compile(r"[a-z0-9 @.:/+-]*")
+#: So many rows are read through the index of their queue. For more, the table is quicker.
+_FEW = 10_000
+#: A text that is not ASCII is looked for by a piece of it that has at most so many spellings.
+_SPELLINGS = 4
+#: Anything but the characters that JSON stores as they are, that LIKE finds, and SQL can lower.
+_NOT_PLAIN = re.compile(r'[^ -~]|["\\%]')
+_ESCAPED_IN_JSON = re.compile(r'["\\\x00-\x1f]')
+
+_TABLES = {items: QUEUED_STATES, failures: ("failed",), ended: KEPT_STATES}
+_QUEUE_INDEXES = {items: "qs_items_claim", failures: "qs_failures_queue", ended: "qs_ended_queue"}
+_WAS_RETRIED = (items.c.attempts == literal("0")) & items.c.errors.is_not(None)
+#: See `StoredItem.since`.
+_SINCE = {
+    items: case((_WAS_RETRIED, items.c.due), else_=items.c.created),
+    failures: failures.c.failed,
+    ended: ended.c.ended,
+}
 
 
-def find(tx: Transaction, queue: str, wanted: Filter, limit: int) -> list[int]:
-    tables: list[tuple[Table, State | None]] = [(items, None), (failures, None)]
-    tables += [(ended, state) for state in KEPT_STATES]
-    if state := wanted.state:
-        tables = [
-            (items if state in QUEUED_STATES else failures if state == "failed" else ended, state)
-        ]
-    found = (_matches(tx, table, state, queue, wanted, limit) for table, state in tables)
-    return list(islice(dict.fromkeys(islice(merge(*found, reverse=True), limit)), limit))
+class _Shape(NamedTuple):
+    """All that decides the text of a query."""
+
+    table: Table
+    states: tuple[State, ...]
+    #: The index that finds the rows, or None to go through the table in the order of its ids.
+    index_name: str | None
+    #: The columns that must equal the parameter of the same name.
+    exact: tuple[str, ...]
+    #: The columns that are searched, and whether by spellings rather than by a pattern.
+    searched: tuple[str, ...]
+    by_spellings: bool
+    repeating: bool
+
+
+def find(tx: Transaction, queues: list[str], wanted: Filter, limit: int) -> list[Found]:
+    each = (_matches(tx, table, queues, wanted, limit) for table in _TABLES)
+    # An item that moves while we read may be seen in two tables.
+    by_id = groupby(merge(*each, reverse=True), key=lambda found: found.id)
+    return [next(sightings) for _, sightings in islice(by_id, limit)]
 
 
 def _matches(
-    tx: Transaction, table: Table, state: State | None, queue: str, wanted: Filter, limit: int
-) -> Iterator[int]:
-    """The databases disagree about letter case, so they only narrow a search down for Python."""
-    search = (wanted.search or "").lower()
-    query = _query(
-        table,
-        state,
-        wanted.key is not None,
-        wanted.group is not None,
-        bool(search),
-        not (table is items and tx.dialect.locks_gaps),
+    tx: Transaction, table: Table, queues: list[str], wanted: Filter, limit: int
+) -> Iterator[Found]:
+    if not (states := tuple(state for state in _TABLES[table] if state in wanted.states)):
+        return
+    given = {"item_key": wanted.key, "item_group": wanted.group}
+    exact = {column: value for column, value in given.items() if value is not None}
+    if wanted.key is not None:
+        index: str | None = f"{table.name}_key"
+    elif wanted.group is not None and not (table is items and tx.dialect.locks_gaps):
+        index = f"{table.name}_group"
+    else:
+        [rows_there] = tx.column(_count_some(table, states), queues=queues)
+        index = _QUEUE_INDEXES[table] if rows_there < _FEW else None
+    text = wanted.search or ""
+    searched = ("data", "errors", "item_key", *["item_group"] * wanted.search_groups)
+    narrowing, search = _narrowing(text), TextSearch(text)
+    by_spellings = "pattern" not in narrowing
+    shape = _Shape(
+        table, states, index, tuple(exact), searched if text else (), by_spellings, wanted.repeating
     )
-    values: dict[str, Any] = {"queue": queue, "key": wanted.key, "group": wanted.group}
-    values |= {"pattern": f"%{max(_PLAIN_RUN.findall(search), key=len)}%", "before": 2**63 - 1}
-    size = _PAGE if search else limit
+    size, before = _PAGE if text else limit, wanted.before
     while True:
-        rows = tx.rows(query, limit=size, **values)
-        yield from (row[0] for row in rows if not search or _has_text(row, search))
-        if len(rows) < size or not rows:
+        rows = tx.rows(
+            _query(shape), queues=queues, before=before, limit=size, **exact, **narrowing
+        )
+        for row in rows:
+            if not text or _has_text(search, *row[4:]):
+                yield Found._make(row[:4])
+        if len(rows) < size:
             return
-        values["before"] = rows[-1][0]
+        before = rows[-1][0]
 
 
-def _has_text(row: Row, search: str) -> bool:
-    _, key, payload, errors = row
-    texts = [key or "", *(error.text for error in read_errors(errors))]
-    json = bytes(payload).decode(errors="replace").lower()
-    in_a_string = msgspec.json.encode(search).decode()[1:-1]
-    return search in json or in_a_string in json or any(search in text.lower() for text in texts)
+def _has_text(
+    search: TextSearch, payload: bytes, errors: bytes | None, key: str, group: str | None = None
+) -> bool:
+    return search.excerpt(key, group, bytes(payload), read_errors(errors)) is not None
+
+
+def _narrowing(text: str) -> dict[str, Any]:
+    """The parameters that every row with this text passes: a LIKE pattern, or some spellings."""
+    piece = max(_ESCAPED_IN_JSON.split(text), key=len)
+    if len(_NOT_PLAIN.sub("", text).replace(" ", "")) >= min(3, len(piece)):
+        return {"pattern": f"%{_NOT_PLAIN.sub('%', text).lower()}%"}
+    spellings = [""]
+    for character in piece:
+        longer = list(map("".join, product(spellings, _cases(character))))
+        if len(longer) > _SPELLINGS:
+            break
+        spellings = longer
+    return {f"spelling_{n}": spellings[n % len(spellings)].encode() for n in range(_SPELLINGS)}
+
+
+def _cases(character: str) -> list[str]:
+    """Some letters, such as the Greek sigma, have more forms than `upper` and `lower` give."""
+    forms = (character, character.lower(), character.upper(), character.title())
+    others = re.findall(re.escape(character), _alphabets(), re.IGNORECASE)
+    return sorted({form for form in (*forms, *others) if len(form) == 1})
 
 
 @cache
-def _query(
-    table: Table,
-    state: State | None,
-    by_key: bool,
-    by_group: bool,
-    by_text: bool,
-    has_group_index: bool,
-) -> Select[Any]:
-    c = table.c
-    is_indexed = by_key or (by_group and has_group_index)
-    query, order = select(c.id), c.id + literal_column("0") if is_indexed else c.id
-    if is_indexed:
-        # Written like this, the queue and the order cannot draw the planner to another index.
-        query = query.where(c.queue.concat("") == bindparam("queue"), order < number("before"))
-        query = using_index(query, table, f"{table.name}_{'key' if by_key else 'group'}")
-    else:
-        query = query.where(c.queue == bindparam("queue"), c.id < number("before"))
-    if by_key:
-        query = query.where(c.item_key == bindparam("key"))
-    if by_group:
-        query = query.where(c.item_group == bindparam("group"))
-    if table is ended and state:
-        code = literal_column(str(KEPT_STATES.index(state)), Integer)
-        query = query.where(c.state == code, c.kept_until + literal_column("0") > NOW)
-    elif table is items and state:
-        query = query.where(IS_IN_STATE[state])
-    if by_text:
-        texts = map(ascii_text, (c.item_key, c.data, c.errors))
-        query = query.where(or_(*(text.like(bindparam("pattern")) for text in texts)))
-        query = query.add_columns(c.item_key, as_bytes(c.data), as_bytes(c.errors))
+def _alphabets() -> str:
+    """Latin, Greek and Cyrillic."""
+    return "".join(map(chr, range(0x530)))
+
+
+def _in_states(table: Table, states: tuple[State, ...]) -> ColumnElement[bool]:
+    if table is ended:
+        return or_(*(ended.c.state == literal(str(KEPT_STATES.index(state))) for state in states))
+    return true() if states == _TABLES[table] else or_(*map(IS_IN_STATE.__getitem__, states))
+
+
+@cache
+def _count_some(table: Table, states: tuple[State, ...]) -> Select[Any]:
+    rows = select(table.c.queue).where(among(table.c.queue, "queues"), _in_states(table, states))
+    rows = using_index(rows, table, _QUEUE_INDEXES[table]).order_by(table.c.queue).limit(_FEW)
+    return select(func.count()).select_from(rows.subquery())
+
+
+@cache
+def _query(shape: _Shape) -> Select[Any]:
+    table, c = shape.table, shape.table.c
+    # As expressions, the queue and the id cannot draw the planner to an index that we do not want.
+    queue = c.queue if shape.index_name == _QUEUE_INDEXES[table] else c.queue.concat("")
+    order = c.id + literal("0") if shape.index_name else c.id
+    query = select(c.id, c.queue, STATE_OF[table], _SINCE[table])
+    query = query.where(order < number("before"), _in_states(table, shape.states))
+    query = query.where(*(c[name] == bindparam(name) for name in shape.exact))
+    if shape.repeating:
+        query = query.where(c.series.is_not(None))
+    if columns := [c[name] for name in shape.searched]:
+        query = query.where(or_(*(_may_match(column, shape.by_spellings) for column in columns)))
+        query = query.add_columns(*map(as_bytes, columns[:2]), *columns[2:])
+    if table is ended:
+        query = query.where(c.kept_until + literal("0") > NOW)
+    query = using_index(query.where(among(queue, "queues")), table, shape.index_name or "PRIMARY")
     return query.order_by(order.desc()).limit(number("limit"))
+
+
+def _may_match(column: ColumnElement[Any], by_spellings: bool) -> ColumnElement[bool]:
+    if by_spellings:
+        spellings = (bindparam(f"spelling_{n}", type_=Bytes) for n in range(_SPELLINGS))
+        test = or_(*(has_bytes(column, each).as_comparison(1, 2) for each in spellings))
+    else:
+        test = ascii_text(column).like(bindparam("pattern"))
+    return column.is_not(None) & test

@@ -1,5 +1,7 @@
 """Stores what became of claimed items. Every change checks the holder's token, never the clock."""
 
+import os
+import socket
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -80,6 +82,9 @@ _LOCK, _LOCK_UNLOCKED = _ROWS.with_for_update(), _ROWS.with_for_update(skip_lock
 
 _UPDATE = update_by_id(items).where(_AMONG)
 _RENEW = _UPDATE.values(expire=NOW + _DELAY)
+#: A runner first renews a lease after a quarter of a second, so only slow items get its name.
+#: Each claim clears that column.
+_RENEW_AS_RUNNER = _RENEW.values(values_of(items, "slack"))
 _REPORT = _UPDATE.values(values_of(items, "progress"))
 _CLEAR_ATTEMPTS = (
     update_by_id(items).where(_HELD).values(attempts=_ZERO, errors=null(), progress=null())
@@ -238,7 +243,9 @@ def _apply(
     if action in (Action.RENEW, Action.LAPSE):
         if not by_runner:
             limits.note_lease(tx, queue, delay)
-        tx.run(_RENEW, ids=[row.id for row in held], delay=delay)
+        renewal = _RENEW_AS_RUNNER if by_runner else _RENEW
+        runner = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace")
+        tx.run(renewal, ids=[row.id for row in held], delay=delay, slack=runner)
         return []
     if action is Action.SUSPEND and delay:
         queues.suspend(tx, queue, delay)

@@ -19,6 +19,7 @@ from queue_service.backends.sql.expressions import (
     using_index,
 )
 from queue_service.backends.sql.failures import read_errors
+from queue_service.backends.sql.finish import Mark
 from queue_service.backends.sql.tables import ended, failures, items, queues, results
 from queue_service.backends.sql.transaction import Transaction
 
@@ -47,34 +48,50 @@ _COUNTS_OF_ONE = (
 )
 
 
-def _stored(table: Table, state: Any, moment: Any, *others: Any) -> Select[Any]:
-    """The fields of a `StoredItem`. `others` are its deadline, its series and its result."""
-    c = table.c
-    return select(
-        *(c.id, c.queue, state, -c.precedence, c.attempts, c.item_key, c.created, moment),
-        func.length(c.data),
-        func.substr(as_bytes(c.data), literal_column("1"), bindparam("cut", type_=Integer)),
-        *(as_bytes(c.errors), c.due, c.item_group, as_bytes(c.progress), *others),
-    ).where(among(c.id, "ids"))
-
-
 def _names(conditions: Mapping[Any, Any]) -> Any:
     return case(*((test, literal_column(f"'{state}'")) for state, test in conditions.items()))
 
 
+STATE_OF = {
+    items: _names(IS_IN_STATE),
+    failures: literal_column("'failed'"),
+    ended: _names({name: _e.state == literal_column(str(n)) for n, name in enumerate(KEPT_STATES)}),
+}
+
+
+def _cut(column: Any) -> Any:
+    return func.substr(as_bytes(column), literal_column("1"), bindparam("cut", type_=Integer))
+
+
+def _stored(table: Table, moment: Any, **others: Any) -> Select[Any]:
+    """The arguments of `_stored_item`. `others` are those that only some tables have."""
+    c = table.c
+    optional = ("deadline", "series", "result", "result_size", "runner", "mark")
+    return select(
+        *(c.id, c.queue, STATE_OF[table], -c.precedence, c.attempts, c.item_key, c.created, moment),
+        *(func.length(c.data), _cut(c.data), as_bytes(c.errors), c.due, c.item_group),
+        *(as_bytes(c.progress), *(others.get(name, null()) for name in optional)),
+    ).where(among(c.id, "ids"))
+
+
+def _of_result(value: Any) -> Any:
+    return select(value).where(results.c.id == _e.id).scalar_subquery()
+
+
 _QUEUED = _stored(
     items,
-    _names(IS_IN_STATE),
     case((IS_IN_STATE["waiting"], _i.due), else_=_i.expire),
-    *(_i.deadline, as_bytes(_i.series), null()),
+    deadline=_i.deadline,
+    series=as_bytes(_i.series),
+    runner=case((IS_IN_STATE["leased"], as_bytes(_i.slack))),
+    mark=_i.mark,
 )
-_FAILED_ITEMS = _stored(failures, literal_column("'failed'"), _f.failed, null(), null(), null())
+_FAILED_ITEMS = _stored(failures, _f.failed)
 _KEPT = _stored(
     ended,
-    _names({state: _e.state == literal_column(str(n)) for n, state in enumerate(KEPT_STATES)}),
     _e.ended,
-    *(null(), null()),
-    select(as_bytes(results.c.data)).where(results.c.id == _e.id).scalar_subquery(),
+    result=_of_result(_cut(results.c.data)),
+    result_size=_of_result(func.length(results.c.data)),
 ).where(_e.kept_until + literal_column("0") > NOW)
 
 
@@ -90,7 +107,9 @@ _PAGES = {
     )
     for state, condition in IS_IN_STATE.items()
 }
-_PAGES["failed"] = _page(select(_f.id).where(_f.queue == _NAME).order_by(_f.id.desc()))
+_PAGES["failed"] = _page(
+    select(_f.id).where(_f.queue == _NAME).order_by(_f.failed.desc(), _f.id.desc())
+)
 for _code, _state in enumerate(KEPT_STATES):
     _PAGES[_state] = _page(
         using_index(select(_e.id), ended, "qs_ended_queue")
@@ -122,7 +141,8 @@ def counts(tx: Transaction, queue: str | None, since: int | None) -> dict[str, Q
 
 
 def page(tx: Transaction, queue: str, state: State, limit: int, offset: int) -> list[int]:
-    """Queued items in about the order in which they will run; others, newest first."""
+    """Queued items in about the order in which they will run, the latest failures first, and kept
+    items by descending id."""
     return tx.column(_PAGES[state], name=queue, limit=limit, offset=offset)
 
 
@@ -137,13 +157,16 @@ def fetch(tx: Transaction, ids: list[int], cut: int | None) -> list[StoredItem]:
 
 
 def _stored_item(*row: Any) -> StoredItem:
-    *start, payload, errors, due, group, progress, deadline, stored_series, result = row
+    *start, payload, errors, due, group, progress, deadline, stored_series = row[:-4]
+    result, result_size, runner, mark = row[-4:]
     each = series.read(stored_series)
     return StoredItem._make(
         [
             *(*start, bytes(payload or b""), read_errors(errors), due, group, deadline),
             each and each.repeat,
             progress and tuple(msgspec.json.decode(progress)),
-            result and bytes(result),
+            *(result and bytes(result), result_size or 0),
+            runner and bytes(runner).decode(errors="replace"),
+            mark == Mark.CANCELLED,
         ]
     )

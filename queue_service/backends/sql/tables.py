@@ -37,7 +37,7 @@ items = Table(
     Column("token", BigInteger),  # It is the holder's, and stays after a lease has lapsed.
     Column("fresh", SmallInteger),  # While it is set, the key is unique. See `keys`.
     Column("item_key", Name),
-    Column("slack", Bytes),  # It is padding. See `enqueue._slack`.
+    Column("slack", Bytes),  # It is padding, until `finish` stores the runner's name there.
     Column("errors", Bytes),
     Column("data", Bytes, nullable=False),
     Column("mark", BigInteger),  # See `finish.Mark`.
