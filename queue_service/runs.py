@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.batch.manager import BatchManager, prune_for_a_while
 from queue_service.cron.crontab import Crontab
-from queue_service.errors import DatabaseBusy
+from queue_service.errors import DatabaseBusy, UsageError
 from queue_service.queues.registry import Registry
+from queue_service.runner import event_loop
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.executor import Executor, WorkerExecutor
 from queue_service.runner.loop import Runner
@@ -56,6 +57,11 @@ class Runs:
     def run(
         self, plan: Plan, options: RunOptions, supervision: Supervision | None = None
     ) -> Report:
+        if event_loop.is_this_thread():
+            raise UsageError(
+                "A run would block the event loop that its async workers need. Start it in a"
+                " thread, as in: await asyncio.to_thread(service.run_queues)"
+            )
         executors = self.executors(plan)
         only_recovers = supervision is not None and supervision.table.closed
         if options.forever and not only_recovers:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from datetime import datetime, tzinfo
 from functools import partial
 from math import inf
@@ -17,6 +18,7 @@ from queue_service.backends import beanstalkd
 from queue_service.backends.base import Backend
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.database import Database
+from queue_service.backends.sql.transaction_threads import ASYNC_TRANSACTIONS
 from queue_service.backends.sql.urls import Target
 from queue_service.batch.catalog import Batch, Named
 from queue_service.batch.checkpoint import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE
@@ -25,7 +27,7 @@ from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.updates import Updates
 from queue_service.cron.crontab import Crontab, HookStatus
 from queue_service.errors import SetupError, UsageError
-from queue_service.queues.names import check_name
+from queue_service.queues.names import check_integer, check_name
 from queue_service.queues.payloads import DEFAULT_LIMIT
 from queue_service.queues.queue import DEFAULT_LEASE_TIME, Queue
 from queue_service.queues.registry import Registry
@@ -37,6 +39,7 @@ from queue_service.queues.workers import (
     WorkerKeywords,
     WorkerOptions,
 )
+from queue_service.runner import event_loop
 from queue_service.runner.around import AroundCall, AroundCalls
 from queue_service.runner.options import DEFAULT_TASKS, DEFAULT_THREADS, RunOptions
 from queue_service.runner.report import Report
@@ -45,6 +48,7 @@ from queue_service.schedule import Schedule, zone_of
 from queue_service.times import Duration, from_stamp, seconds
 
 if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
 T = TypeVar("T")
@@ -64,9 +68,10 @@ class QueueService:
         *,
         timezone: str | tzinfo = "UTC",
         auto_migrate: bool = True,
-        session_factory: Callable[..., Session] | None = None,
+        session_factory: Callable[..., Session | AsyncSession] | None = None,
         backends: Mapping[str, Target | type[Queue[Any]]] | None = None,
         max_payload: int = DEFAULT_LIMIT,
+        max_async_transactions: int = ASYNC_TRANSACTIONS,
     ) -> None:
         def open_backend(target: Target) -> Backend:
             if not beanstalkd.is_url(target):
@@ -80,7 +85,12 @@ class QueueService:
                 "beanstalkd cannot be the service's own database, which also keeps hooks and"
                 ' batches. Give a SQL database, and backends={"*": "beanstalk://host:port"}.'
             )
-        self.database = Database(target, auto_migrate=auto_migrate, session_factory=session_factory)
+        self.database = Database(
+            target,
+            auto_migrate=auto_migrate,
+            session_factory=session_factory,
+            async_transactions=check_integer(max_async_transactions, "max_async_transactions", 1),
+        )
         self.backend = SQLBackend(self.database)
         others = {
             name: other if isinstance(other, type) else open_backend(other)
@@ -103,6 +113,12 @@ class QueueService:
         """Close our idle connections. An engine that was passed in is left as it is."""
         for backend in self.registry.backends:
             backend.close()
+
+    @asynccontextmanager
+    async def lifespan(self, _app: object = None, /) -> AsyncIterator[None]:
+        """Meanwhile, async code that we call in this process runs on the caller's event loop."""
+        with event_loop.adopting_running_loop():
+            yield
 
     def migrate(self) -> None:
         """Create or upgrade the schema, in every backend's database too."""

@@ -68,10 +68,11 @@ class WorkerTransaction(Protocol):
     waited: float
 
     @property
-    def session(self) -> Any: ...
+    def is_waiting(self) -> bool:
+        """Whether it waits for one of this process's other transactions to end."""
 
-    @property
-    def connection(self) -> Any: ...
+    def argument(self, name: str) -> Any:
+        """What the user's function gets as its "session" or its "connection"."""
 
     def __enter__(self) -> Self: ...
 
@@ -186,6 +187,10 @@ class Backend(Protocol):
     def begin(self, timeout: float, label: int) -> WorkerTransaction:
         """Only for a backend with the feature `SESSION`. `label` is unique to the attempt."""
         raise SetupError(f"{self} has no transactions.")
+
+    def begin_async(self, timeout: float, label: int) -> WorkerTransaction:
+        """The same for an async function. Use it within `greenlets.run_sync`, or in a thread."""
+        raise SetupError(f"{self} has no async transactions.")
 
     def commit(self, transaction: Any, changes: list[Change]) -> bool:
         """Commit it together with the changes, or raise `LeaseLost` or `ItemCancelled`.

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
+from queue_service.backends import greenlets
+from queue_service.backends.base import WorkerTransaction
 from queue_service.backends.sql.database import Database
 from queue_service.batch.checkpoint import Call, Part
 from queue_service.batch.record import BatchRecord, NewPart
@@ -24,6 +26,7 @@ from queue_service.tracebacks import storable
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
     from sqlalchemy.orm import Session
 
 _LONGEST_REDIRECT = 8000
@@ -40,6 +43,14 @@ class Operation(Function):
         self.name, self._limit = name, limit
         if not self.data_parameter:
             raise UsageError(f"{name} takes no context. Give it a first parameter.")
+        if self.has_async_body:
+            greenlets.require(f"The async operation {name}")
+            self.wants = frozenset(p.name for p in self.parameters[1:] if p.name in TRANSACTIONAL)
+        # The stored arguments are for the other parameters.
+        self._places = [(n, p) for n, p in enumerate(self._positional[1:]) if p in self.wants]
+        self._positional = [p for p in self._positional if p not in self.wants]
+        self.parameters = [p for p in self.parameters if p.name not in self.wants]
+        self.signature = self.signature.replace(parameters=self.parameters)
 
     def encode_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
         def encode(parameter: str, value: Any) -> msgspec.Raw:
@@ -48,12 +59,21 @@ class Operation(Function):
 
         return msgspec.json.encode(Call(self.name, *self.convert_arguments(encode, args, kwargs)))
 
-    def decode_arguments(self, call: Call) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(
+        self, call: Call, transaction: WorkerTransaction
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Those that follow the context."""
+
         def decode(parameter: str, stored: msgspec.Raw) -> Any:
             value = self._codecs[parameter].decode(bytes(stored), parameter)
             return Path(value) if self._types[parameter] is Path else value
 
-        return self.convert_arguments(decode, call.args, call.kwargs)
+        args, kwargs = self.convert_arguments(decode, call.args, call.kwargs)
+        kwargs |= self.transaction_arguments(transaction)
+        for place, name in self._places:
+            if place < len(args):
+                args.insert(place, kwargs.pop(name))
+        return args, kwargs
 
     def parse(self, words: Sequence[str]) -> list[Any]:
         """Convert the arguments of a command line. Those without an annotation stay text."""
@@ -188,6 +208,9 @@ class Batch:
             connection=connection,
             several_writes=True,
         )
+
+    async def astart(self, *, connection: AsyncConnection | AsyncSession | None = None) -> int:
+        return await self._database.call_from_async(self.start, connection)
 
 
 def parts_of(first: Batch) -> list[NewPart]:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
 
+from queue_service.backends import greenlets
 from queue_service.backends.sql.database import Database
 from queue_service.backends.sql.savepoints import Savepoints
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
@@ -84,11 +85,12 @@ class Context:
 
     @property
     def session(self) -> Session:
-        return self._savepoints.session
+        """In an async operation it is an `AsyncSession`. Declare `session` to get that type."""
+        return cast("Session", self._savepoints.transaction.argument("session"))
 
     @property
     def connection(self) -> Connection:
-        return self._savepoints.transaction.connection
+        return cast("Connection", self._savepoints.transaction.argument("connection"))
 
     @property
     def cancelled(self) -> bool:
@@ -120,6 +122,8 @@ class Context:
         The operation is called again until they were. A row that raises is rolled back alone and
         recorded. Past `max_errors` such rows, the operation fails.
         """
+        if self._savepoints.transaction.would_block:
+            raise UsageError("The operation is async, so write: await context.aeach(...)")
         cursor = self._record.checkpoint.rows
         if self._used_each or (cursor and cursor.complete):
             raise UsageError("context.each was called twice. Give each source its own operation.")
@@ -137,10 +141,20 @@ class Context:
         self.finished = rows.cursor.fraction
         return rows.cursor.complete
 
+    async def aeach(
+        self,
+        source: Sequence[T] | Source[T],
+        function: Callable[[T], object],
+        *,
+        max_errors: int | None = 0,
+    ) -> bool:
+        """`each` for an async operation. It awaits `function` for one row at a time."""
+        return await greenlets.run_sync(self.each, source, function, max_errors=max_errors)
+
     def run_step(self, operation: Operation) -> StepResult:
         """For the executor: call the operation, and return what is to be stored with its writes."""
         assert self._record.call
-        args, kwargs = operation.decode_arguments(self._record.call)
+        args, kwargs = operation.arguments(self._record.call, self._savepoints.transaction)
         with suppress(StopStep):
             returned = call_user(operation.call, self, *args, **kwargs)
             if self._record.stored.update_name and isinstance(returned, str):

@@ -140,6 +140,9 @@ class _ClaimedBatch:
 
     def _try_step(self, function: Function, replay: Replay | None) -> None:
         record, step, stored_at = self.record, None, None
+        # An operation may use its transaction without declaring it.
+        is_used = isinstance(function, Operation) or function.transactional
+        begin = function.transaction_kind(self._backend) if is_used else self._backend.begin
 
         def store(tx: Transaction) -> None:
             nonlocal stored_at
@@ -150,7 +153,7 @@ class _ClaimedBatch:
 
         with (
             self._catalog.around_calls.held(lambda: stored_at is not None),
-            self._claim.begin(self._item_id, self._backend.begin) as transaction,
+            self._claim.begin(self._item_id, begin) as transaction,
         ):
             if record.stored.update_name:
                 transaction.allow_schema_changes()
@@ -160,7 +163,7 @@ class _ClaimedBatch:
                 )
                 step = context.run_step(function)
             else:
-                arguments = {name: getattr(transaction, name) for name in function.wants}
+                arguments = function.transaction_arguments(transaction)
                 call_user(function.call, BatchOutcome(self._database, record), **arguments)
             try:
                 transaction.commit(store)

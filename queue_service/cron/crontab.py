@@ -6,6 +6,7 @@ from datetime import datetime, timedelta, tzinfo
 from functools import partial
 from typing import Any
 
+from queue_service.backends import greenlets
 from queue_service.backends.records import HOOK_QUEUES, Action, ClaimedItem, Outcome
 from queue_service.backends.sql import enqueue, failures, finish, hooks
 from queue_service.backends.sql.backend import SQLBackend
@@ -69,7 +70,9 @@ class Hook(Executor):
             return self.call_function(self._function, claim, item, **self._arguments(item))
 
     async def call_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
-        with self._around_calls.held(lambda: claim.committed_id == item.id):
+        if self._function.transactional:
+            return await greenlets.run_sync(self.call, claim, item)
+        with self._around_calls.held(lambda: False):
             return self.done(await await_user(self._function.call, **self._arguments(item)))
 
     def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:

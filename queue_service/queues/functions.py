@@ -8,6 +8,8 @@ from contextlib import suppress
 from inspect import Parameter
 from typing import Any, TypeVar
 
+from queue_service.backends import greenlets
+from queue_service.backends.base import Backend, WorkerTransaction
 from queue_service.errors import UsageError
 
 T = TypeVar("T")
@@ -40,6 +42,10 @@ class Function:
         self.wants = frozenset(p.name for p in named if p.name in offered)
         self.transactional = not self.wants.isdisjoint(TRANSACTIONAL)
         self.is_async = any(map(inspect.iscoroutinefunction, (call, type(call).__call__)))
+        #: Whether its body is async, even if a plain wrapper hides that.
+        self.has_async_body = self.is_async or inspect.iscoroutinefunction(inspect.unwrap(call))
+        if self.transactional and self.has_async_body:
+            greenlets.require(f"{self.name}'s async transaction")
 
     @property
     def identity(self) -> int:
@@ -50,6 +56,13 @@ class Function:
     @property
     def data_type(self) -> Any:
         return self.data_parameter and self.type_of(self.data_parameter)
+
+    def transaction_kind(self, backend: Backend) -> Callable[[float, int], Any]:
+        """The backend's method that begins the kind of transaction that this function needs."""
+        return backend.begin_async if self.has_async_body else backend.begin
+
+    def transaction_arguments(self, transaction: WorkerTransaction) -> dict[str, Any]:
+        return {name: transaction.argument(name) for name in TRANSACTIONAL if name in self.wants}
 
     def type_of(self, name: str) -> Any:
         """Resolve the annotation of a parameter or of "return". It is None if there is none.
@@ -106,15 +119,7 @@ def examine(call: Callable[..., Any], offered: Collection[str], *, takes_data: b
                 f"{name} has a parameter {parameter.name!r} that nothing would fill. Give it a"
                 f" default, or use one of these by name: {', '.join(offered)}."
             )
-    refuse_async_transaction(function)
     return function
-
-
-def refuse_async_transaction(function: Function) -> None:
-    if function.is_async and function.transactional:
-        raise UsageError(
-            f"{function.name} is async, so it cannot take a session or connection. Use def."
-        )
 
 
 def require_arguments(call: Callable[..., Any], count: int, complaint: str) -> None:
@@ -139,7 +144,8 @@ def _refuse_session_as_data(function: Function, first: str) -> None:
         kind = function.data_type
     unclear = first in TRANSACTIONAL and kind in (None, Any, object)
     if unclear or any(
-        base.__module__.startswith("sqlalchemy.") and base.__name__.lower() in TRANSACTIONAL
+        base.__module__.startswith("sqlalchemy.")
+        and base.__name__.lower().removeprefix("async") in TRANSACTIONAL
         for option in (kind, *typing.get_args(kind))
         for base in getattr(option, "__mro__", ())
     ):

@@ -9,12 +9,7 @@ from queue_service.backends.base import Backend, Feature
 from queue_service.backends.records import LARGEST_PAYLOAD
 from queue_service.backends.subclass import SubclassBackend
 from queue_service.errors import SetupError, UsageError
-from queue_service.queues.functions import (
-    TRANSACTIONAL,
-    Function,
-    examine,
-    refuse_async_transaction,
-)
+from queue_service.queues.functions import TRANSACTIONAL, Function, examine
 from queue_service.queues.names import check_integer, check_name, matching
 from queue_service.queues.payloads import Codec
 from queue_service.queues.queue import Queue, WorkerSettings
@@ -110,7 +105,6 @@ class Registry:
     ) -> Task[...]:
         call = call.__wrapped__ if isinstance(call, Task) else call
         function = Function(call, _SUPPLIED, takes_data=False)
-        refuse_async_transaction(function)
         name = check_name(function.name if name is None else name, "The task's name")
         can_keep = Feature.KEEP in self.backend_of(name).features and not self._claims_itself(name)
         defaults: WorkerKeywords = {"keep": UNITS["d"] if can_keep else 0}

@@ -4,7 +4,6 @@ It makes sure that the function's body has run, and that a process which the fun
 returns into the runner.
 """
 
-import asyncio
 import inspect
 import os
 import sys
@@ -13,7 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from queue_service.backends import greenlets
 from queue_service.errors import UsageError
+from queue_service.runner import event_loop
 
 #: How many forks lie between the first process and this one. It is cheaper to read than the pid.
 _fork_depth = 0
@@ -24,7 +25,7 @@ class BodyNotRun(UsageError):
 
 
 def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call the function and return its result. If that is awaitable, run it on an event loop."""
+    """Call the function and return its result. If that is awaitable, run it on the event loop."""
     depth = _fork_depth
     try:
         result = function(*args, **kwargs) if kwargs else function(*args)
@@ -36,10 +37,7 @@ def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         _exit_fork(None)
     if result is None:
         return None
-    if inspect.isawaitable(result):  # a plain wrapper around an async function
-        _refuse_in_event_loop(result)
-        return asyncio.run(await_user(lambda: result))
-    return _refuse_generator(result)
+    return _wait_for(result) if inspect.isawaitable(result) else _refuse_generator(result)
 
 
 async def await_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -64,16 +62,16 @@ def flush_output() -> None:
             stream.flush()
 
 
-def _refuse_in_event_loop(result: Any) -> None:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return
-    if inspect.iscoroutine(result):
-        result.close()
+def _wait_for(awaitable: Any) -> Any:
+    if greenlets.can_await():
+        return greenlets.wait(await_user(lambda: awaitable))
+    if not event_loop.is_this_thread():
+        return event_loop.run(lambda: await_user(lambda: awaitable))
+    if inspect.iscoroutine(awaitable):
+        awaitable.close()
     raise BodyNotRun(
-        "The function is async, and cannot be run while this thread's event loop waits for it."
-        " Make it, or the function that calls it, a plain def."
+        "The function is async, and cannot be run while its event loop waits for it. Call what"
+        " runs it in a thread, as with asyncio.to_thread."
     )
 
 

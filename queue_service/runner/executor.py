@@ -10,6 +10,7 @@ from subprocess import CalledProcessError
 from time import monotonic, sleep
 from typing import Any
 
+from queue_service.backends import greenlets
 from queue_service.backends.records import (
     COMMITTED,
     DONE,
@@ -24,7 +25,7 @@ from queue_service.backends.records import (
 )
 from queue_service.errors import ItemCancelled, LeaseLost, PayloadError, UsageError
 from queue_service.outcomes import Fail, Requeue, SuspendQueue, delay_of
-from queue_service.queues.functions import TRANSACTIONAL, Function
+from queue_service.queues.functions import Function
 from queue_service.queues.item import Item
 from queue_service.queues.results import encode_result
 from queue_service.queues.workers import Around, Worker
@@ -92,9 +93,8 @@ class Executor(ABC):
         if not function.transactional:
             return self.done(call_user(function.call, *args, **kwargs))
         name, backend, options, _ = self.queue
-        with claim.begin(item.id, backend.begin) as transaction:
-            for parameter in function.wants.intersection(TRANSACTIONAL):
-                kwargs[parameter] = getattr(transaction, parameter)
+        with claim.begin(item.id, function.transaction_kind(backend)) as transaction:
+            kwargs |= function.transaction_arguments(transaction)
             done = self.done(call_user(function.call, *args, **kwargs))
             results = {item.id: done.result} if done.result else {}
             changes = [
@@ -183,6 +183,8 @@ class WorkerExecutor(Executor):
             return self.call_function(self._function, claim, item, *args, **kwargs)
 
     async def call_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
+        if self._function.transactional:
+            return await greenlets.run_sync(self.call, claim, item)
         data = self._data(item)
         with self._around_item(claim, item, data) as supplied:
             args, kwargs = ((), data | supplied) if self._is_task else ((data,), supplied)

@@ -138,7 +138,7 @@ class Runner:
         return _QueueSet(backend, dict.fromkeys(names), Poller(backend, names, interval))
 
     def _watch(self) -> None:
-        timeouts = watchdog.Watchdog(self._slots.call_on_event_loop)
+        timeouts = watchdog.Watchdog()
         while not self._ended.wait(watchdog.INTERVAL):
             timeouts.check(claims := list(self._claims))
             self._health.check()

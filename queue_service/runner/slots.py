@@ -1,30 +1,17 @@
-"""Runs claims: on the caller's own thread when it is free, on more threads, or on an event loop."""
+"""Runs claims: on the caller's own thread if it is free, on more threads, or on the event loop."""
 
 import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any
 
 from queue_service.backends.records import RELEASED, ClaimedItem
+from queue_service.runner import event_loop
 from queue_service.runner.claim import SlotClaim
 from queue_service.runner.executor import Executor
-
-#: Tasks and threads that items left behind get this many seconds to end with the run.
-_CLOSING_TIME = 2.0
-#: What the running async item has handed to the event loop's threads, as `asyncio.to_thread` does.
-_thread_work: ContextVar[set[Future[Any]]] = ContextVar("thread_work")
-
-
-class _EventLoopThreads(ThreadPoolExecutor):
-    def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
-        future, work = super().submit(*args, **kwargs), _thread_work.get(set())
-        work.add(future)
-        future.add_done_callback(lambda _: None if future.cancelled() else work.discard(future))
-        return future
 
 
 class Slots:
@@ -34,13 +21,9 @@ class Slots:
         self._context = copy_context()
         self._for_caller: SimpleQueue[tuple[Executor, SlotClaim] | None] = SimpleQueue()
         self._callers_claim: SlotClaim | None = None
-        self._caller_left = self._closed = False
+        self._caller_left = False
         self._caller_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(most_threads, "queue-service-slot")
-        self._event_loop: asyncio.AbstractEventLoop | None = None
-        self._event_thread = threading.Thread(
-            target=self._run_loop, name="queue-service-tasks", daemon=True
-        )
 
     def serve(self) -> None:
         """Use the calling thread as a slot until `close`."""
@@ -49,7 +32,7 @@ class Slots:
 
     def start(self, executor: Executor, claims: list[SlotClaim]) -> None:
         if executor.queue.is_async:
-            self.call_on_event_loop(lambda: self._start_tasks(executor, claims))
+            event_loop.call_soon(lambda: self._start_tasks(executor, claims))
             return
         for claim in claims:
             with self._caller_lock:
@@ -60,13 +43,6 @@ class Slots:
                     self._callers_claim = claim
                     self._for_caller.put((executor, claim))
 
-    def call_on_event_loop(self, function: Callable[[], object]) -> None:
-        if self._event_loop is None:
-            self._event_loop = asyncio.new_event_loop()
-            self._event_thread.start()
-        with suppress(RuntimeError):  # The run has just ended.
-            self._event_loop.call_soon_threadsafe(function)
-
     def drop_caller(self) -> None:
         """The calling thread was interrupted, and will run nothing more."""
         with self._caller_lock:
@@ -75,12 +51,8 @@ class Slots:
                 self._callers_claim.finish()
 
     def close(self) -> None:
-        self._closed = True
         self._for_caller.put(None)
         self._threads.shutdown()
-        if self._event_loop:
-            self.call_on_event_loop(self._event_loop.stop)
-            self._event_thread.join(_CLOSING_TIME)
 
     def _run(self, executor: Executor, claim: SlotClaim) -> None:
         add, new_context, execute = claim.outcomes.append, self._context.copy, executor.execute
@@ -100,7 +72,7 @@ class Slots:
         items = claim.start_each()
 
         async def attempt(item: ClaimedItem) -> None:
-            _thread_work.set(work := set[Future[Any]]())
+            event_loop.thread_work.set(work := set[Future[Any]]())
             outcome = await executor.execute_async(claim, item)
             # Cancelling an item does not stop its threads, so it runs on until they have ended.
             for future in list(work) if claim.cause or claim.is_cancelled(item.id) else ():
@@ -125,17 +97,6 @@ class Slots:
                 self._on_finish()
 
         start_next(0)
-
-    def _run_loop(self) -> None:
-        loop = self._event_loop
-        assert loop
-        asyncio.set_event_loop(loop)
-        loop.set_default_executor(_EventLoopThreads())
-        with asyncio.Runner(loop_factory=lambda: loop):  # It cancels leftover tasks at the end.
-            while not self._closed:
-                # A task that a worker left behind can raise these through the loop.
-                with suppress(SystemExit, KeyboardInterrupt):
-                    loop.run_forever()
 
 
 def _has_subprocesses() -> bool:

@@ -1,14 +1,14 @@
 """Enforces timeouts from inside a runner.
 
-An item can keep the others from running, by blocking the event loop or by holding the GIL. That
-time is not counted against them. If it does not end and we cannot tell which item is at fault,
-each becomes a suspect and next runs alone.
+An item can keep the others from running, by blocking the event loop, by holding the GIL or by using
+the last async transaction. That time is not counted against them. If it does not end and we cannot
+tell which item is at fault, each becomes a suspect and next runs alone.
 """
 
-from collections.abc import Callable
 from time import monotonic
 from weakref import WeakKeyDictionary
 
+from queue_service.runner import event_loop
 from queue_service.runner.claim import CANCEL_TIME, SlotClaim
 from queue_service.runner.slot_table import Cause
 
@@ -18,8 +18,7 @@ _LATE = 0.05
 
 
 class Watchdog:
-    def __init__(self, call_on_event_loop: Callable[[Callable[[], None]], None]) -> None:
-        self._call_on_event_loop = call_on_event_loop
+    def __init__(self) -> None:
         self._due_at = monotonic() + INTERVAL
         #: When the event loop was asked to check its items, until it has done so.
         self._asked_at: float | None = None
@@ -29,13 +28,15 @@ class Watchdog:
         """Call it every `INTERVAL`, on a thread that does nothing slow."""
         self._extend_timeouts(claims, monotonic() - self._due_at, 0)
         for claim in claims:
+            if (transaction := claim.transaction) and transaction.is_waiting:
+                claim.postpone_timeout(INTERVAL + monotonic() - self._due_at)
             if not claim.queue.is_async and claim.overdue_by() > 0:
                 claim.abandon(Cause.TIMED_OUT)
         tasks = [claim for claim in claims if claim.queue.is_async and not claim.finished]
         asked_at = self._asked_at
         if tasks and asked_at is None:
             self._asked_at = monotonic()
-            self._call_on_event_loop(lambda: self._check_tasks(tasks))
+            event_loop.call_soon(lambda: self._check_tasks(tasks))
         elif asked_at is not None and monotonic() - asked_at > CANCEL_TIME:
             _check_blocked_loop(tasks)
         self._due_at = monotonic() + INTERVAL

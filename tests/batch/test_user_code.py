@@ -95,4 +95,4 @@ def test_an_async_operation_cannot_skip_the_rows_of_an_async_function(run):
     async def operation(context):
         context.each(range(3), asyncio.sleep, max_errors=None)
 
-    assert "plain def" in run(operation).error
+    assert "await context.aeach" in run(operation).error

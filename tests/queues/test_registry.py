@@ -26,7 +26,6 @@ def test_a_worker_stays_callable_and_types_its_queue(service):
     assert service.run_queues().processed == 1
 
 
-async def async_with_session(data, session): ...
 def unknown_parameter(data, db): ...
 def unknown_type(data: "Missing"): ...  # noqa: F821
 def generator(data):
@@ -37,7 +36,6 @@ def generator(data):
     ("function", "options", "message"),
     [
         (lambda: None, {}, "takes no data"),
-        (async_with_session, {}, "is async"),
         (unknown_parameter, {}, "'db'"),
         (unknown_type, {}, "cannot be found"),
         (generator, {}, "generator"),

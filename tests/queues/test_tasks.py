@@ -91,12 +91,9 @@ def test_bad_arguments_are_refused_at_enqueue(service, args, kwargs, cause):
 
 @pytest.mark.only("sqlite")
 def test_functions_that_cannot_be_tasks_are_refused(service):
-    async def with_session(session): ...
-
     for function, cause in [
         (lambda *numbers: None, "by name"),
         (lambda n, /: None, "by name"),
-        (with_session, "is async"),
         ("mail", "name='mail'"),
     ]:
         with pytest.raises(UsageError, match=cause):

@@ -1,6 +1,5 @@
 """The `Backend` protocol on a SQL database. It chooses transactions; the queries are elsewhere."""
 
-import asyncio
 import itertools
 import os
 import threading
@@ -47,7 +46,7 @@ from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
 from queue_service.backends.sql.finish import Mark
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
-from queue_service.errors import ItemCancelled, LeaseLost, SetupError, UsageError
+from queue_service.errors import ItemCancelled, LeaseLost, SetupError
 from queue_service.times import micros
 
 T = TypeVar("T")
@@ -91,19 +90,7 @@ class SQLBackend(Backend):
         self.database.close()
 
     async def call_from_async(self, call: Callable[..., T], connection: Any) -> T:
-        if connection is None:
-            return await asyncio.to_thread(call)
-        if hasattr(connection, "registry"):  # It is an async_scoped_session.
-            connection = connection()
-        if not hasattr(connection, "run_sync"):
-            raise UsageError(
-                f"connection is a {type(connection).__name__}: give an AsyncConnection or an"
-                " AsyncSession, or call create_item instead."
-            )
-        if not (self.database.ready or self.database.dialect.single_writer):
-            await asyncio.to_thread(self.database.prepare)
-        result: T = await connection.run_sync(lambda sync: call(connection=sync))
-        return result
+        return await self.database.call_from_async(call, connection)
 
     def add(self, queue: str, new: Pieces, placement: Placement, connection: Any) -> Added:
         several = len(new) > 1 or placement.replace
@@ -172,6 +159,9 @@ class SQLBackend(Backend):
 
     def begin(self, timeout: float, label: int) -> SQLWorkerTransaction:
         return self.database.worker_transaction(timeout, label)
+
+    def begin_async(self, timeout: float, label: int) -> SQLWorkerTransaction:
+        return self.database.async_worker_transaction(timeout, label)
 
     def commit(self, transaction: SQLWorkerTransaction, changes: list[Change]) -> bool:
         def end_item(tx: Transaction) -> None:

@@ -15,6 +15,7 @@ from queue_service.backends.sql.dialects.connection import Mode, OwnConnection, 
 from queue_service.backends.sql.errors import ErrorKind, explain, first_line
 from queue_service.backends.sql.pool import Pool
 from queue_service.backends.sql.transaction import OwnTransaction, Transaction
+from queue_service.backends.sql.transaction_threads import ASYNC_TRANSACTIONS, TransactionThreads
 from queue_service.errors import (
     DatabaseBusy,
     DatabaseError,
@@ -35,12 +36,13 @@ RUNNER_TIMEOUT = 4.0
 class Connector:
     """The part of `Database` that a worker's transaction needs too."""
 
-    def __init__(self, target: urls.Target) -> None:
+    def __init__(self, target: urls.Target, async_transactions: int = ASYNC_TRANSACTIONS) -> None:
         self.engine, self.dialect = urls.resolve(target)
         self._pool = Pool(self.engine, self.dialect)
         # Whatever a worker sets on a server's connection must not reach our own queries.
         shared = self.dialect.single_writer
         self.worker_pool = self._pool if shared else Pool(self.engine, self.dialect)
+        self.transaction_threads = TransactionThreads(1 if shared else async_transactions)
         self.driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
         #: It is added to the database's clock, in microseconds. Only tests move it.
         self.clock_offset = 0
@@ -50,6 +52,8 @@ class Connector:
         #: because an app's engine may lead elsewhere through `connect_args` or a `creator`.
         self.key = self.engine.url if self.dialect.own_engine else self.engine.pool
         self._joinable: WeakSet[Engine] = WeakSet([self.engine])
+        if original := getattr(target, "sync_engine", None):  # Our engine was made from it.
+            self._joinable.add(original)
         self._sameness: WeakKeyDictionary[Engine, bool] = WeakKeyDictionary()
 
     def __str__(self) -> str:
@@ -153,6 +157,8 @@ class Connector:
         return result
 
     def _attempt(self, work: Callable[[OwnTransaction], T], mode: Mode, timeout: float) -> T:
+        if self.transaction_threads.users and self.dialect.single_writer and mode is not Mode.READ:
+            self.transaction_threads.refuse_to_block()
         own = self._connect(self._pool, timeout)
         committing = False
         try:

@@ -1,5 +1,6 @@
 """One database. It keeps the schema current, and chooses whose transaction a query runs in."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -7,10 +8,12 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 
+from queue_service.backends import greenlets
 from queue_service.backends.sql import schema, urls
 from queue_service.backends.sql.connector import CALL_TIMEOUT, RUNNER_TIMEOUT, Connector, Work
 from queue_service.backends.sql.dialects.connection import Mode
 from queue_service.backends.sql.transaction import JoinedTransaction, Transaction
+from queue_service.backends.sql.transaction_threads import ASYNC_TRANSACTIONS
 from queue_service.backends.sql.worker.transaction import (
     CURRENT,
     SQLWorkerTransaction,
@@ -27,11 +30,17 @@ _LONGEST_UPGRADE = 3600.0
 
 class Database(Connector):
     def __init__(
-        self, target: urls.Target, *, auto_migrate: bool = True, session_factory: Any = None
+        self,
+        target: urls.Target,
+        *,
+        auto_migrate: bool = True,
+        session_factory: Any = None,
+        async_transactions: int = ASYNC_TRANSACTIONS,
     ) -> None:
-        super().__init__(target)
+        super().__init__(target, async_transactions)
         self._auto_migrate, self._session_factory = auto_migrate, session_factory
         self._worker_engine: Engine | None = None
+        self._async_worker_engine: Engine | None = None
         self._schema: str | None = None
 
     def retarget(self, target: urls.Target) -> Callable[[], None]:
@@ -49,10 +58,35 @@ class Database(Connector):
         engine = self._worker_engine = self._worker_engine or engine_for_workers(self.engine)
         return SQLWorkerTransaction(self, engine, self._session_factory, timeout, label)
 
+    def async_worker_transaction(self, timeout: float, label: int) -> SQLWorkerTransaction:
+        from queue_service.backends.sql.worker import async_transaction as module
+
+        engine = self._async_worker_engine or module.engine_for_async_workers(self.engine)
+        self._async_worker_engine = engine
+        return module.AsyncWorkerTransaction(self, engine, self._session_factory, timeout, label)
+
+    async def call_from_async(self, call: Callable[..., T], connection: Any) -> T:
+        """Make a blocking call, which takes `connection`, without blocking the event loop."""
+        if connection is None:
+            worker = CURRENT.get()
+            joins_async = worker and worker.would_block and self._running_worker()
+            return await (greenlets.run_sync if joins_async else asyncio.to_thread)(call)
+        if hasattr(connection, "registry"):  # It is an async_scoped_session.
+            connection = connection()
+        if not hasattr(connection, "run_sync"):
+            raise UsageError(
+                f"connection is a {type(connection).__name__}: give an AsyncConnection or an"
+                " AsyncSession, or call the sync form, such as create_item or batch.start."
+            )
+        if not (self.ready or self.dialect.single_writer):
+            await asyncio.to_thread(self.prepare)
+        result: T = await connection.run_sync(lambda sync: call(connection=sync))
+        return result
+
     def read(self, work: Work[T], *, timeout: float = CALL_TIMEOUT) -> T:
         """Run queries, each of which sees what is committed at that moment."""
         worker = self._running_worker()
-        if worker and worker.begun:
+        if worker and worker.begun and not worker.would_block:
             return worker.run(work)
         self.prepare(timeout)
         return self._run(work, Mode.READ, timeout)
@@ -161,7 +195,10 @@ def _connection_of(given: Any) -> Connection:
     if isinstance(given, Connection):
         return given
     if hasattr(given, "run_sync"):
-        raise UsageError("This connection is async: await acreate_item or acreate_items instead.")
+        raise UsageError(
+            "This connection is async, so await the async form instead: acreate_item,"
+            " acreate_items, acancel_item, a task's aenqueue or a batch's astart."
+        )
     if not hasattr(given, "get_bind"):
         raise UsageError(
             f"connection is a {type(given).__name__}: give a SQLAlchemy Connection or Session."

@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 class Savepoints:
     def __init__(self, transaction: SQLWorkerTransaction) -> None:
         self.transaction = transaction
-        self._session: Session | None = None
 
     @property
     def session(self) -> Session:
-        self._session = self.transaction.session
-        return self._session
+        return self.transaction.session
+
+    @property
+    def _session(self) -> Session | None:
+        return self.transaction.used_session
 
     @property
     def in_use(self) -> bool:

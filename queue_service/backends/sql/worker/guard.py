@@ -53,9 +53,13 @@ class GuardedTransaction:
         self._abort_lock = threading.Lock()
 
     @property
-    def is_open(self) -> bool:
+    def is_inherited(self) -> bool:
         """A worker's fork inherits this object, but must not write on its connection."""
-        return not self.ended and os.getpid() == self._process
+        return os.getpid() != self._process
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.ended or self.is_inherited)
 
     @property
     def begun(self) -> bool:
@@ -64,6 +68,19 @@ class GuardedTransaction:
     @property
     def raw(self) -> Any:
         return self._own and self._own.raw
+
+    @property
+    def is_waiting(self) -> bool:
+        return False
+
+    @property
+    def would_block(self) -> bool:
+        """Whether it cannot be used from here, because that would block its event loop."""
+        return False
+
+    def wait_for(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Make a call that may wait for the database."""
+        return call(*args, **kwargs)
 
     def expect_duration(self, seconds: float) -> None:
         """Say for how long it will write, so that SQLite's pause for the app comes in time."""
@@ -99,7 +116,7 @@ class GuardedTransaction:
         return own
 
     def is_using(self, own: OwnConnection) -> bool:
-        return own is self._own and not self._is_aborted and os.getpid() == self._process
+        return own is self._own and not (self._is_aborted or self.is_inherited)
 
     def call(self, own: OwnConnection, target: Any, method: str, /, *args: Any, **kw: Any) -> Any:
         """Make one of the user's calls on the driver's connection or on a cursor of it."""
@@ -227,7 +244,9 @@ class GuardedTransaction:
 
     def _raise_if_failed(self) -> None:
         if self._is_aborted:
-            raise DatabaseUnavailable(f"{_ENDED_EARLY} It timed out or lost its lease.")
+            raise DatabaseUnavailable(
+                f"{_ENDED_EARLY} It timed out or lost its lease, or a query was cancelled."
+            )
         if self._failure:
             raise type(self._failure)(*self._failure.args)
         if self._half_written:

@@ -64,6 +64,10 @@ class CursorProxy:
         self.close()
 
     def close(self) -> None:
+        if self._guard.is_using(self._own) and not self._guard.would_block:
+            self._guard.wait_for(self._close)
+
+    def _close(self) -> None:
         with self._own.call_lock:
             if self._guard.is_using(self._own):  # If not, the connection may be another worker's.
                 self._cursor.close()

@@ -1,13 +1,12 @@
 """The session and the connection that a worker gets, in a transaction that only we can commit."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from sqlalchemy import Connection, Engine, NullPool
+from sqlalchemy import Connection, Dialect, Engine, NullPool
 from sqlalchemy.exc import InvalidRequestError, UnboundExecutionError
 
 from queue_service.backends.sql.connector import Connector, Work
@@ -24,7 +23,7 @@ CURRENT: ContextVar["SQLWorkerTransaction | None"] = ContextVar("worker_transact
 _CONNECTING: ContextVar[Any] = ContextVar("connection_proxy", default=None)
 
 
-def engine_for_workers(theirs: Engine) -> Engine:
+def engine_for_workers(theirs: Engine, dialect: Dialect | None = None) -> Engine:
     """Return an engine like the app's, whose only connection is the running worker's."""
 
     def connect() -> Any:
@@ -39,7 +38,7 @@ def engine_for_workers(theirs: Engine) -> Engine:
     options.pop("isolation_level", None)
     return Engine(
         NullPool(connect, reset_on_return=None),
-        theirs.dialect,
+        dialect or theirs.dialect,
         theirs.url,
         logging_name=theirs.logging_name,
         echo=theirs.echo,
@@ -65,7 +64,7 @@ class SQLWorkerTransaction(GuardedTransaction):
     def __exit__(self, *details: Any) -> None:
         self.ended = True
         CURRENT.reset(self._reset)
-        if os.getpid() != self._process:
+        if self.is_inherited:
             return
         try:
             for name in ("session", "connection"):
@@ -78,7 +77,7 @@ class SQLWorkerTransaction(GuardedTransaction):
     def connection(self) -> Connection:
         if not self.is_open:
             raise UsageError(NOT_YOURS)
-        reset = _CONNECTING.set(ConnectionProxy(self, self._on_commit))
+        reset = _CONNECTING.set(self._new_proxy())
         try:
             return self._engine.connect()
         finally:
@@ -91,7 +90,8 @@ class SQLWorkerTransaction(GuardedTransaction):
 
         factory = self._session_factory
         # A scoped_session would hand out the one session that the app goes on using.
-        session: Session = getattr(factory, "session_factory", factory or Session)()
+        self._their_session = getattr(factory, "session_factory", factory or Session)()
+        session: Session = getattr(self._their_session, "sync_session", self._their_session)
         their_bind = session.get_bind
 
         def get_bind(*arguments: Any, **options: Any) -> Connection:
@@ -105,6 +105,14 @@ class SQLWorkerTransaction(GuardedTransaction):
         session.twophase = False  # There is one connection, and we commit it.
         return session
 
+    @property
+    def used_session(self) -> "Session | None":
+        """The session, if anything has asked for it."""
+        return self.__dict__.get("session")
+
+    def argument(self, name: str) -> Any:
+        return getattr(self, name)
+
     def owns(self, connection: Connection) -> bool:
         return connection.engine is self._engine
 
@@ -112,7 +120,7 @@ class SQLWorkerTransaction(GuardedTransaction):
         """Run our own statements in this transaction, where the user's rollback() covers them."""
         if not self.connection.in_transaction():
             self.connection.begin()
-        if "session" in self.__dict__:
+        if self.used_session:
             self.session.connection()
         return self._run(work)
 
@@ -133,7 +141,7 @@ class SQLWorkerTransaction(GuardedTransaction):
 
         # The session's commit sets off the real one, so that its events come before and after.
         self._finish = finish
-        if "session" in self.__dict__:
+        if self.used_session:
             try:
                 self.session.commit()
             except InvalidRequestError as error:
@@ -143,6 +151,9 @@ class SQLWorkerTransaction(GuardedTransaction):
         if not self.ended:
             finish()
         return committed
+
+    def _new_proxy(self) -> ConnectionProxy:
+        return ConnectionProxy(self, self._on_commit)
 
     def _on_commit(self) -> None:
         if self.ended:
