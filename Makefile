@@ -47,5 +47,5 @@ neighbours:
 	@touch $@
 
 .venv/has-%: pyproject.toml .venv/has-pip
-	$(INSTALL) --editable ".[asyncio,beanstalkd,mysql,postgresql,web]" --group $*
+	$(INSTALL) --editable ".[asyncio,beanstalkd,mysql,postgresql,web,xlsx]" --group $*
 	@touch $@

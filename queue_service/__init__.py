@@ -10,6 +10,7 @@ from queue_service.batch.results import BatchOutcome
 from queue_service.batch.sources.base import SourceError
 from queue_service.batch.sources.csv_rows import CsvRows
 from queue_service.batch.sources.query_rows import QueryRows
+from queue_service.batch.sources.xlsx_rows import XlsxRows
 from queue_service.errors import (
     CommitUnknown,
     DatabaseBusy,
@@ -60,6 +61,7 @@ __all__ = [
     "SuspendQueue",
     "Task",
     "UsageError",
+    "XlsxRows",
     "include_name",
 ]
 

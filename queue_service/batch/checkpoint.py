@@ -43,6 +43,8 @@ class RowCursor(Struct, rename={"after": "cursor", "page_size": "chunk", "commit
     commits: bool = False
     #: The next row has failed the operation, and its error is the batch's last row error.
     stopped: bool = False
+    #: What the batch's own user is told about that.
+    reason: str = ""
     complete: bool = False
 
     @property
@@ -60,6 +62,8 @@ class Checkpoint(Struct, rename={"part_number": "number", "rows": "walk"}):
     redirect: str | None = None
     elapsed: float = 0
     message: str = ""
+    #: What the batch's own user may be told about the exception that failed it.
+    reason: str = ""
 
     # The lengths of the batch's stored lists, and the operations of all parts.
     parts: int = 0

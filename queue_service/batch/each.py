@@ -20,14 +20,15 @@ from queue_service.backends.sql.batches import VISITED
 from queue_service.backends.sql.database import Database
 from queue_service.backends.sql.errors import ErrorKind
 from queue_service.backends.sql.savepoints import Savepoints
+from queue_service.batch.blocks import StoredBlocks
 from queue_service.batch.checkpoint import RowCursor
-from queue_service.batch.progress import RowError
 from queue_service.batch.record import BatchRecord, RowsDone
+from queue_service.batch.row_errors import encode_row_error, explain, reason_for_user
 from queue_service.batch.sources.base import BadRow, Page, ReadContext, Source, SourceError
 from queue_service.errors import DatabaseUnavailable
-from queue_service.outcomes import Fail, Requeue, SuspendQueue
+from queue_service.outcomes import Requeue, SuspendQueue
 from queue_service.runner.calls import BodyNotRun, call_user
-from queue_service.tracebacks import describe, headline, related, storable
+from queue_service.tracebacks import related, storable
 
 #: The seconds that a page should take. On SQLite, the app's writers wait for that long. For 128 ms
 #: they try often enough to get in at our next pause, and the commit has to fit in that too.
@@ -35,7 +36,6 @@ _TARGET = 0.1
 #: The size of the first page. If rows are so slow that no more fit, savepoints cost little.
 _FEW = 10
 _GROWTH = 8
-_LONGEST_REASON = 1000
 #: In the search for bad rows, a group that fails is split into this many.
 _GROUPS = 8
 #: Among more failing rows than this, looking for those that need each other takes too long.
@@ -78,7 +78,8 @@ class RowLoop:
         at, replay, transaction = self.record.checkpoint, self.replay, self.savepoints.transaction
         # What an operation does before `each`, such as building a list, it does in every step.
         target = _TARGET if transaction.begun else max(_TARGET, min(monotonic() - self.began, 1))
-        context = ReadContext(Path(os.fsdecode(at.folder)), lambda: self.savepoints.session)
+        blocks = StoredBlocks(self.database, self.record)
+        context = ReadContext(Path(os.fsdecode(at.folder)), lambda: self.savepoints.session, blocks)
         self._cursor = cursor = copy(at.rows) or RowCursor(*source.start(context), _FEW)
         self._errors: list[bytes] = []
         self._failure: str | None = None
@@ -100,6 +101,7 @@ class RowLoop:
         cursor.current += len(new)
         cursor.complete = done == len(page.rows) < limit
         cursor.total = cursor.current if cursor.complete else max(cursor.total, cursor.current)
+        blocks.end_step(self.savepoints, is_last=cursor.complete)
         visited = [page.identities[index] for index in new if page.identities]
         return RowsDone(cursor, self._errors, visited, self._failure, to_search)
 
@@ -146,7 +148,7 @@ class RowLoop:
                 savepoints.undo()
                 if self.restore(before) or page.expires:
                     time_limit = 0  # The function may still hold objects that are now stale.
-                if not self._tolerate(page.label(done), error):
+                if not self._tolerate(page, done, error):
                     return done
             done += 1
             if self._time_spent() >= time_limit:
@@ -187,7 +189,7 @@ class RowLoop:
 
     def _call(self, row: Any) -> None:
         if type(row) is BadRow:
-            raise SourceError(row.reason)
+            raise SourceError(row.reason, reason=row.reason)
         if row is not _VISITED:
             call_user(self._function, row)
 
@@ -201,15 +203,18 @@ class RowLoop:
         if is_about_step or is_transient(self.database, error):
             raise error
 
-    def _tolerate(self, label: Any, error: Exception) -> bool:
+    def _tolerate(self, page: Page, index: int, error: Exception) -> bool:
         """Record the row's error, and return whether to go on."""
-        text, cursor = explain(error), self._cursor
-        reason = text[text.rfind(headline(text)) :].partition("\n[SQL: ")[0]
-        self._errors.append(msgspec.json.encode(RowError(label, storable(reason, _LONGEST_REASON))))
+        text, label, cursor = explain(error), page.label(index), self._cursor
+        self._errors.append(encode_row_error(page, index, text, reason_for_user(error)))
         if self._max_errors is None or cursor.errors < self._max_errors:
             cursor.errors += 1
             return True
         cursor.stopped = True
+        if page.file:
+            cursor.reason = (
+                f"It stopped at row {label}. The rows after that one were not processed."
+            )
         excess = f", which is more than max_errors={self._max_errors} allows" * bool(cursor.errors)
         self._failure = storable(f"{text}\nStopped at row {label!r}{excess}.")
         return False
@@ -251,14 +256,6 @@ def _find_bad_rows(
 
 def _message(error: Exception) -> str:
     return repr(getattr(error, "orig", error))
-
-
-def explain(error: BaseException) -> str:
-    """Return the reason that a `Fail` or a source gives, and otherwise the traceback."""
-    match error:
-        case SourceError(args=[str(reason)]) | Fail(reason=str(reason)) if reason:
-            return storable(reason)
-    return describe(error)
 
 
 def is_transient(database: Database, error: BaseException) -> bool:

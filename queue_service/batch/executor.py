@@ -11,14 +11,17 @@ from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.batch.catalog import Catalog, Operation
 from queue_service.batch.context import Context
-from queue_service.batch.each import Replay, explain, is_transient
+from queue_service.batch.each import Replay, is_transient
 from queue_service.batch.progress import Progress
 from queue_service.batch.record import UPDATE_QUEUE, BatchRecord
 from queue_service.batch.results import BatchOutcome
+from queue_service.batch.row_errors import explain, reason_for_user
+from queue_service.batch.sources.base import SourceError
 from queue_service.errors import DatabaseError, LeaseLost
-from queue_service.outcomes import Fail, Requeue, SuspendQueue
+from queue_service.outcomes import Requeue, SuspendQueue
 from queue_service.queues.functions import Function
 from queue_service.queues.payloads import Codec
+from queue_service.queues.queue import DEFAULT_LEASE_TIME
 from queue_service.queues.workers import WorkerKeywords, WorkerOptions
 from queue_service.runner.calls import call_user
 from queue_service.runner.claim import ServedQueue, SlotClaim
@@ -35,6 +38,8 @@ _OPTIONS: WorkerKeywords = {"max_attempts": 2 * MAX_ATTEMPTS, "backoff": 0}
 _UPDATE_OPTIONS: WorkerKeywords = {**_OPTIONS, "timeout": 7 * 86400}
 #: An operation that asks to wait does so for at least this many seconds.
 _SHORTEST_WAIT = 0.1
+#: In seconds. Someone who watches a page waits this long after the web server is restarted.
+_BRIEF_LEASE = 5.0
 #: The item's payload is the batch's id and its lease time.
 _PAYLOAD = Codec(tuple[int, float])
 
@@ -45,6 +50,9 @@ class BatchExecutor(Executor):
     After each step, `should_yield` gets the batch and the seconds since its claim. By default, the
     batch gives up its slot to other queues after half a second.
     """
+
+    #: Whether it runs for a limited time, as in a web request, and so takes a short lease.
+    is_brief = False
 
     def __init__(
         self,
@@ -63,7 +71,8 @@ class BatchExecutor(Executor):
         self._backend, self._catalog = backend, catalog
 
     def lease_time(self, payload: bytes) -> float:
-        return float(_PAYLOAD.decode(payload)[1])
+        asked = float(_PAYLOAD.decode(payload)[1])
+        return _BRIEF_LEASE if self.is_brief and asked == DEFAULT_LEASE_TIME else asked
 
     def call(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         began, database = monotonic(), self._backend.database
@@ -112,17 +121,17 @@ class _ClaimedBatch:
             except BaseException as error:
                 if is_transient(self._database, error):
                     raise
-                return self.fail(explain(error))
+                return self.fail(explain(error), reason_for_user(error))
             finally:
                 if self._claim.last_report(self._item_id):  # It must not show for the next step.
                     self._claim.report(self._item_id, (0, ""))
             self.record = self._database.read(self._load)
 
-    def fail(self, error: str) -> None:
+    def fail(self, error: str, reason: str = "") -> None:
         def store(tx: Transaction) -> BatchRecord:
             self._check_lease(tx)
             record = self._load(tx)
-            record.fail(tx, error, monotonic() - self._timed_until)
+            record.fail(tx, error, monotonic() - self._timed_until, reason)
             return record
 
         self.record = self._database.write(store)
@@ -175,7 +184,7 @@ class _ClaimedBatch:
                 if rows.to_search:
                     raise Replay(rows.to_search, commit_error=error) from None
                 if rows.failure:
-                    raise Fail(rows.failure) from error
+                    raise SourceError(rows.failure) from error
                 raise
         assert stored_at
         self._timed_until, self.advanced = stored_at, True

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from math import inf
 from time import monotonic, sleep
 from typing import Any
 
@@ -117,6 +118,7 @@ class BatchManager:
 
         item_id = record.stored.item_id
         executor = BatchExecutor(record.queue, self._backend, self.catalog, item_id, should_yield)
+        executor.is_brief = deadline < inf
         report = Runner([executor], RunOptions(items_limit=1)).run()
         if watch_errors:
             raise watch_errors[0]

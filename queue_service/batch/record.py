@@ -114,7 +114,7 @@ class BatchRecord:
         if self.stored.state not in ("failed", "cancelled"):
             return False
         at = self.checkpoint
-        self.error, at.called_back, at.idleness = None, False, 0
+        self.error, at.reason, at.called_back, at.idleness = None, "", False, 0
         if at.rows and at.rows.stopped:  # That row gets another try.
             at.errors, at.rows.stopped = at.errors - 1, False
             self.stored_list(ERRORS).remove(tx, at.errors, at.errors + 1)
@@ -129,8 +129,10 @@ class BatchRecord:
             self.checkpoint.called_back = True
         self._advance(tx, elapsed)
 
-    def fail(self, tx: Transaction, error: str, elapsed: float) -> None:
+    def fail(self, tx: Transaction, error: str, elapsed: float, reason: str = "") -> None:
         """Store that the current operation or callback has failed. The first error is kept."""
+        if not self.error:
+            self.checkpoint.reason = reason
         self.checkpoint.called_back = not self.at_operation
         self.error = self.error or error.encode()
         self._advance(tx, elapsed)

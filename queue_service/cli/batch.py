@@ -2,15 +2,17 @@
 
 import csv
 import io
-import re
 from dataclasses import asdict
 from math import inf
+from pathlib import Path
 from typing import Any
 
 import click
 
+from queue_service.batch.failed_rows import save_failed_rows
 from queue_service.batch.manager import LIST_LIMIT
-from queue_service.batch.progress import Progress
+from queue_service.batch.progress import Progress, RowError
+from queue_service.batch.sources.formulas import escape
 from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, duration, json_option, locator_options, with_app
 from queue_service.cli.output import complain, plain, print_json, print_table, say, shown
@@ -21,8 +23,6 @@ from queue_service.service import QueueService
 from queue_service.tracebacks import headline
 
 _SHOWN_ERRORS = 10
-#: Where a formula could begin. A spreadsheet that splits at semicolons ignores our quotes.
-_FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
 
 _batch_id = click.argument("batch_id", type=int, metavar="ID")
 _detach = click.option("--detach", is_flag=True, help="Leave the work to the runners.")
@@ -99,10 +99,10 @@ def list_(locator: Locator, limit: int, as_json: bool) -> None:
         say("There are no batches.")
     else:
         rows = [
-            (b.batch_id, b.state, f"{b.percentage}%", b.error_count, b.created, b.title)
+            (b.batch_id, b.status, f"{b.percentage}%", b.error_count, b.created, b.title)
             for b in batches
         ]
-        print_table(("ID", "STATE", "DONE", "ROW ERRORS", "STARTED", "TITLE"), rows)
+        print_table(("ID", "STATE", "DONE", "ROW ERRORS", "CREATED", "TITLE"), rows)
 
 
 @batch.command()
@@ -117,12 +117,12 @@ def show(locator: Locator, batch_id: int, as_json: bool) -> None:
         return
     facts = {
         "Title": progress.title,
-        "State": progress.state,
+        "State": progress.status,
         "Done": f"{progress.percentage}% ({progress.current} of {progress.total})",
         "Message": progress.message or progress.text,
-        "Started": progress.created,
+        "Created": progress.created,
         "Elapsed": progress.elapsed,
-        "Estimate": progress.estimate or None,
+        "Estimate": progress.time_left or None,
         "Row errors": progress.error_count,
     }
     for name, value in facts.items():
@@ -134,13 +134,27 @@ def show(locator: Locator, batch_id: int, as_json: bool) -> None:
 @batch.command()
 @_batch_id
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV that is safe in a spreadsheet.")
+@click.option(
+    "--save",
+    "folder",
+    type=click.Path(exists=True, file_okay=False, writable=True, path_type=Path),
+    metavar="FOLDER",
+    help="Write the rows there, as a file to correct and import again.",
+)
 @json_option
 @with_app
-def errors(locator: Locator, batch_id: int, as_csv: bool, as_json: bool) -> None:
+def errors(
+    locator: Locator, batch_id: int, as_csv: bool, folder: Path | None, as_json: bool
+) -> None:
     """List the rows that failed, and why."""
-    if as_csv and as_json:
-        raise UsageError("Both --csv and --json are given. Choose one.")
-    failed = locator.service().batch_errors(batch_id)
+    if as_csv + as_json + bool(folder) > 1:
+        raise UsageError("Give only one of --csv, --save and --json.")
+    service = locator.service()
+    if folder and (progress := service.batch_progress(batch_id)).error_count:
+        for path in save_failed_rows(service.batch_manager, progress, folder, for_operator=True):
+            say(path)
+        return
+    failed = service.batch_errors(batch_id)
     if as_json:
         print_json(failed)
     elif as_csv:
@@ -153,7 +167,7 @@ def errors(locator: Locator, batch_id: int, as_csv: bool, as_json: bool) -> None
         say(f"Batch {batch_id} has no row errors.")
     else:
         for error in failed:
-            say(plain(error, one_line=True))
+            say(_line(error))
 
 
 def _follow(service: QueueService, batch_id: int) -> int:
@@ -166,7 +180,7 @@ def _follow(service: QueueService, batch_id: int) -> int:
         complain(f"Interrupted. Any runner will go on with the batch, or run: {again}")
         return INTERRUPTED
     for error in service.batch_errors(batch_id, _SHOWN_ERRORS):
-        complain(plain(error, one_line=True))
+        complain(_line(error))
     if (more := progress.error_count - _SHOWN_ERRORS) > 0:
         complain(f"... and {more} more. See: queue-service batch errors {batch_id}")
     if progress.success:
@@ -181,6 +195,11 @@ def _follow(service: QueueService, batch_id: int) -> int:
     return FAILED
 
 
+def _line(error: RowError) -> str:
+    place = f" of {error.file.name}" if error.file else ""
+    return plain(f"row {error.row}{place}: {error.error}", one_line=True)
+
+
 def _as_json(progress: Progress) -> dict[str, Any]:
     return asdict(progress) | {"done": progress.done, "success": progress.success}
 
@@ -188,4 +207,4 @@ def _as_json(progress: Progress) -> dict[str, Any]:
 def _cell(value: Any) -> int | str:
     if isinstance(value, int):
         return value
-    return _FORMULA.sub(r"\1'", plain(value, one_line=True))
+    return escape(plain(value, one_line=True))

@@ -1,15 +1,17 @@
 """The commands that add and show items: `enqueue`, `items` and `show`."""
 
-import codecs
+import io
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
+import msgspec
 
 from queue_service import operations
 from queue_service.backends.records import STATES, State
+from queue_service.batch.sources.files import UTF_16, kind_of
 from queue_service.cli.app import Locator
 from queue_service.cli.common import duration, duration_or_moment, json_option, with_app
 from queue_service.cli.output import complain, plain, print_json, print_table, say, shown
@@ -19,6 +21,8 @@ from queue_service.operations.wording import MOMENTS, counted, indented
 from queue_service.queues.item import ItemInfo
 from queue_service.queues.payloads import Codec
 from queue_service.tracebacks import headline
+
+_SPLITTING = "`jq -c '.[]'` puts each element of an array on a line."
 
 queue_option = click.option(
     "--queue", metavar="QUEUE", help="The queue, if backends gives two items the same id."
@@ -173,13 +177,43 @@ def show(locator: Locator, item_id: int, queue: str | None, as_json: bool) -> No
 def _lines(codec: Codec) -> Iterator[Any]:
     remedy = "Nothing was added. Give one JSON value on each line, in UTF-8."
     longest = 8 * codec.limit + 1000  # escapes and spaces make a line longer than its payload
-    for number, line in enumerate(iter(lambda: sys.stdin.buffer.readline(longest), b""), 1):
-        if len(line) == longest:
-            raise PayloadError(
-                f"Line {number} is too long: a payload has at most {codec.limit:,} bytes. {remedy}"
+    lines = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape")
+    try:
+        for number, line in enumerate(iter(lambda: lines.readline(longest), ""), 1):
+            text = line.removeprefix("\ufeff").encode(errors="surrogateescape").strip()
+            if len(line) == longest:
+                raise PayloadError(
+                    f"Line {number} is too long: a payload has at most {codec.limit:,} bytes."
+                    f" {remedy} {_SPLITTING * text.startswith(b'[')}".rstrip()
+                )
+            try:
+                if text:
+                    yield _read(codec, text, f"Line {number}", remedy)
+            except PayloadError:
+                if cause := _not_json_lines(text):
+                    raise PayloadError(f"Line {number}: {cause} {remedy}") from None
+                raise
+    finally:
+        lines.detach()
+
+
+def _not_json_lines(line: bytes) -> str | None:
+    """Name the cause if a line that was refused shows the input to be something else."""
+    if kind := kind_of(line) or (UTF_16 if b"\0" in line[:4] else None):
+        return f"The input is {kind}."
+    try:
+        line.decode()
+        msgspec.json.decode(line, type=msgspec.Raw)
+    except UnicodeDecodeError:
+        return "It is not UTF-8 text."
+    except (msgspec.DecodeError, RecursionError) as error:
+        if "truncated" in str(error) and line.startswith(b"["):
+            return f"It begins a JSON array that does not end on that line. {_SPLITTING}"
+        if "truncated" in str(error):
+            return (
+                "It begins a JSON value that does not end on that line. `jq -c .` joins its lines."
             )
-        if text := line.removeprefix(codecs.BOM_UTF8).strip():
-            yield _read(codec, text, f"Line {number}", remedy)
+    return None
 
 
 def _read(codec: Codec, text: bytes, source: str, remedy: str) -> Any:

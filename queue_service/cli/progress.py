@@ -10,7 +10,6 @@ from queue_service.batch.manager import Watcher
 from queue_service.batch.progress import Progress
 from queue_service.cli.output import plain, say
 from queue_service.runner.signals import handling, stop_signals
-from queue_service.times import spoken
 
 #: The exit code after Ctrl-C, as shells have it.
 INTERRUPTED = 130
@@ -68,7 +67,6 @@ def _bar(every_message: bool) -> Iterator[Watcher]:
 
 
 def _words(progress: Progress) -> str:
-    left = f"About {spoken(progress.estimate)} left." if progress.estimate else ""
     errors = f"Row errors: {progress.error_count}." if progress.error_count else ""
-    words = " ".join(filter(None, (progress.text, left, errors, progress.message)))
+    words = " ".join(filter(None, (progress.text, progress.time_left, errors, progress.message)))
     return plain(words, one_line=True)

@@ -1,16 +1,17 @@
 import csv
+import gzip
 import io
 import os
 import shutil
 import tracemalloc
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queue_service import CsvRows, SourceError
 from queue_service.batch.sources.base import BadRow, ReadContext
+from tests.support.batches import read_all, write_workbook
 
 CLEAN = "email,name\na@example.org,Åsa\nb@example.org, 007\n"
 ROWS = [{"email": "a@example.org", "name": "Åsa"}, {"email": "b@example.org", "name": " 007"}]
@@ -22,18 +23,8 @@ def path(tmp_path):
 
 
 def read(path, content, steps=(), **options):
-    """The rows under their numbers. Each step reads a page, and keeps only some of its rows."""
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    context = ReadContext(path.parent, None)
-    cursor, total = CsvRows(path.name, **options).start(context)
-    rows = []
-    for size, kept in [*steps, (total + 1, total)]:
-        page = CsvRows(path.name, **options).read(context, cursor, size)
-        if kept := min(kept, len(page.rows)):
-            rows += [(page.label(index), page.rows[index]) for index in range(kept)]
-            cursor = msgspec.json.decode(msgspec.json.encode(page.cursor_after(kept)))
-    assert len(rows) == len(dict(rows)) == total
-    return dict(rows)
+    return read_all(lambda: CsvRows(path.name, **options), path.parent, steps)
 
 
 @pytest.mark.parametrize("columns", [None, ["email"], ["name", "email"]], ids=str)
@@ -45,6 +36,7 @@ def read(path, content, steps=(), **options):
         ("\ufeff" + CLEAN, [2, 3]),
         (CLEAN.replace(",", ";"), [2, 3]),
         (CLEAN.replace(",", "\t"), [2, 3]),
+        (CLEAN.replace(",", "|"), [2, 3]),
         ("\ufeffsep=|\r\n" + CLEAN.replace(",", "|"), [2, 3]),
         (CLEAN.replace("\n", "\r\n"), [2, 3]),
         (CLEAN.replace("\n", "\r"), [2, 3]),
@@ -79,6 +71,8 @@ def test_columns_are_spelled_as_asked_and_found_in_any_case(path):
         ("name,tags\na,x;y;z\nb,x;y;z\n", {"name": "a", "tags": "x;y;z"}),
         ("last, first;id\nA, B;1\nC;2\n", {"last, first": "A, B", "id": "1"}),
         ("name\nA;B\nC\nD\n", {"name": "A;B"}),
+        ("name,tags\na,x|y|z\nb,x|y|z\n", {"name": "a", "tags": "x|y|z"}),
+        ("tags\nx|y\n", {"tags": "x|y"}),
         ("Members, 2027\n\na,b,c\n1,2,3\n", {"a": "1", "b": "2", "c": "3"}),
     ],
 )
@@ -106,6 +100,76 @@ def test_a_column_is_found_however_its_accents_are_stored(path, saved, asked):
     assert read(path, f"{saved},b\n1,2\n", columns=[asked]) == {2: {asked: "1", "b": "2"}}
 
 
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("after_separator", ["", " "])
+@pytest.mark.parametrize("cell", [' "{}"', '"{}" ', '  "{}"  '])
+@pytest.mark.parametrize("name", ["Oak, Ida", 'a, ""b"" , c', 'one\n, ""two"" ,\nthree ', ""])
+def test_spaces_around_a_quoted_cell_are_no_part_of_it(
+    path, delimiter, after_separator, cell, name
+):
+    quoted = cell.format(name)
+    content = f"a,{after_separator}b,{after_separator}c\n{quoted},{quoted},1\n2,3,{quoted}"
+    text = name.replace('""', '"').replace(",", delimiter)
+    rows = read(path, content.replace(",", delimiter), [(1, 1)])
+    assert [row.cells for row in rows.values()] == [[text, text, "1"], ["2", "3", text]]
+
+
+def test_a_space_after_each_separator_is_dropped_only_if_the_header_has_it_too(path):
+    assert read(path, "a, b\n1, 007\n") == {2: {"a": "1", "b": "007"}}
+    assert read(path, 'a,b\n5" disk, "Big" Al\n') == {2: {"a": '5" disk', "b": ' "Big" Al'}}
+
+
+def test_a_column_that_is_not_wanted_may_repeat_but_never_gives_one_of_two_values(path):
+    rows = read(path, "Note,Email,note\n,a,\n,b,x\nx,c,y\n", columns=["email"])
+    assert [rows[2], rows[3]] == [{"email": "a", "note": ""}, {"email": "b", "note": "x"}]
+    assert (rows[4], rows[4].cells) == ({"email": "c"}, ["x", "c", "y"])
+    with pytest.raises(SourceError, match="repeats 'Note'"):
+        rows[4].get("Note")
+    with pytest.raises(SourceError, match="column 'note' repeated"):
+        read(path, "Note,Email,note\n", columns=["email", "note"])
+
+
+@pytest.mark.parametrize("columns", [None, ["total"]])
+@pytest.mark.parametrize("last", ["", "DR"])
+def test_the_cells_of_unnamed_columns_are_reached_by_position(path, columns, last):
+    content = f"Day,,Total,\n1,-2.50,7.50,{last}\n2,1.00,8.50,CR\n"
+    rows = read(path, content, columns=columns)
+    assert rows == {2: {"day": "1", "total": "7.50"}, 3: {"day": "2", "total": "8.50"}}
+    assert [rows[2].cells, rows[3].cells[3]] == [["1", "-2.50", "7.50", last], "CR"]
+
+
+def test_a_trailing_separator_on_every_line_does_not_hide_a_shifted_row(path):
+    rows = read(path, "email,name,\na,Ida,\nb,Oak, Ida,\n")
+    assert (rows[2]["name"], type(rows[3])) == ("Ida", BadRow)
+
+
+@pytest.mark.parametrize("data", [1, 2, 300])
+@pytest.mark.parametrize(
+    "preamble",
+    [
+        'Holder:,Club 7\nBalance,"2,000.00"\n\nEntries\n',
+        "Holder,Club\nKind,Savings\nEntries\n",
+        "Holder,Club,,\n,,,\nKind,Savings,,\n,,,\n",
+        "Holder:,Club\nBalance:,20\n",
+        "From,2027-01-01,To,2027-01-31\n\n",
+    ],
+)
+def test_a_preamble_is_never_taken_for_the_header(path, preamble, data):
+    content = preamble + "Day,Text,Out,In\n" + "2027-01-04,Fee,1.00,\n" * data
+    with pytest.raises(SourceError, match=r"could be a title or the header.* give columns="):
+        read(path, content)
+    rows = list(read(path, content, columns=["day"]).values())
+    assert rows == [{"day": "2027-01-04", "text": "Fee", "out": "1.00", "in": ""}] * data
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16"])
+def test_a_workbook_is_named_as_one_whatever_the_encoding(path, encoding):
+    write_workbook(path, [["email"], ["a"]])
+    with pytest.raises(SourceError, match=r"is a workbook.* use XlsxRows") as refusal:
+        read(path, path.read_bytes(), encoding=encoding)
+    assert "XlsxRows" not in refusal.value.reason
+
+
 def test_a_row_with_extra_cells_is_a_bad_row(path):
     rows = read(path, "email\na\nSmith, J\nb,\n", columns=["email"])
     assert (rows[2], type(rows[3]), rows[4]) == ({"email": "a"}, BadRow, {"email": "b"})
@@ -125,6 +189,10 @@ def test_a_row_with_extra_cells_is_a_bad_row(path):
         (CLEAN + 'c,"open\nd,"e"\n', {}, "row 4, has an unclosed quote"),
         (CLEAN + 'c,"open\n' + "d,e\n" * 50_000, {}, "row 4, has an unclosed quote"),
         ("\n , \n", {"columns": ["email"]}, "it is empty"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", {}, "is a workbook in the old .xls format"),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}, "is compressed with gzip"),
+        (CLEAN + 'c, "open\nd,e\n', {}, "row 4, has an unclosed quote"),
+        ("a" * 100_001 + "\n1\n", {}, "row 1, is a header of over 100,000 characters"),
         ("a,b;c\n1,2;3\n", {}, "could be ',' or ';'"),
         ("All members\n\nemail\na\n", {}, "row 1 could be a title or the header"),
         ("name\nSmith, J\nDoe, K\n", {}, "row 1 could be a title or the header"),
@@ -135,12 +203,14 @@ def test_a_row_with_extra_cells_is_a_bad_row(path):
 )
 def test_a_broken_or_ambiguous_file_is_refused_before_any_row(path, content, options, complaint):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    with pytest.raises(SourceError, match=complaint):
-        CsvRows(path, **options).start(ReadContext(path.parent, None))
+    with pytest.raises(SourceError, match=complaint) as refusal:
+        CsvRows(path, **options).start(ReadContext(path.parent, None, None))
+    assert refusal.value.reason.startswith("The file")
+    assert not any(word in refusal.value.reason for word in (path.name, "="))
 
 
 def test_what_is_no_file_is_refused(path):
-    context = ReadContext(path.parent, None)
+    context = ReadContext(path.parent, None, None)
     with pytest.raises(SourceError, match="No such file"):
         CsvRows(path).start(context)
     os.mkfifo(path)
@@ -178,7 +248,7 @@ def test_resuming_anywhere_gives_the_rows_that_were_written(
 
 def test_resuming_does_not_go_over_the_earlier_rows(path, monkeypatch):
     path.write_text("n\n" + "".join(f"{n}\n" for n in range(5000)))
-    source, context = CsvRows(path), ReadContext(path.parent, None)
+    source, context = CsvRows(path), ReadContext(path.parent, None, None)
     cursor = source.read(context, source.start(context)[0], 4990).cursor_after(4990)
     lines, reader = [], csv.reader
 

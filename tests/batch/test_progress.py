@@ -1,6 +1,10 @@
+import re
+from dataclasses import replace
+from datetime import timedelta
+
 import pytest
 
-from queue_service import UsageError
+from queue_service import Fail, UsageError
 
 HOSTILE = "nul\0 \ud800 🎉 <b>{0.__class__} {nope} %s \x1b[31m"
 
@@ -27,7 +31,6 @@ def test_messages_tell_how_far_a_batch_is(service):
         "Title",
         init_message="{total} to do",
         progress_message="{current}/@total, {remaining} left, @percentage% me@totally",
-        error_message="after {elapsed}, {estimate} early",
         redirect="/done",
     )
     for words in "abcd":
@@ -39,7 +42,49 @@ def test_messages_tell_how_far_a_batch_is(service):
     assert (progress.text, progress.message) == ("1/4, 3 left, 25% me@totally", "a")
     assert (progress.title, progress.redirect, progress.done) == ("Title", "/done", False)
     assert progress.estimate / progress.elapsed == pytest.approx(3, rel=0.01)
-    assert "{" not in progress.error_message
+
+
+@pytest.mark.only("sqlite")
+def test_a_batch_waits_until_a_process_takes_it_up(service):
+    seen = []
+    look = service.operation(name="look")(lambda _: seen.append(service.batches()[0].status))
+    batch_id = service.batch("T").add_operation(look).start()
+    assert service.batch_progress(batch_id).status == "waiting"
+    assert (service.process_batch(batch_id).status, seen) == ("succeeded", ["running"])
+
+
+@pytest.mark.only("sqlite")
+def test_a_lone_operation_is_not_counted_and_no_estimate_is_in_milliseconds(service):
+    @service.operation
+    def creep(context):
+        context.finished = 0.5
+
+    plain, own = (
+        service.process_batch(service.batch("T", **options).add_operation(creep).start(), 0)
+        for options in ({}, {"progress_message": "{current} of {total} in {estimate}"})
+    )
+    assert (plain.text, plain.time_left) == ("Working.", "A few seconds left.")
+    assert re.fullmatch(r"0 of 1 in \d s", own.text)
+    assert replace(plain, estimate=timedelta(seconds=200)).time_left == "About 3 min left."
+
+
+def test_only_a_failed_batch_has_an_error_message_and_only_a_fail_gives_a_reason(service):
+    errors = [ValueError("secret"), Fail(ValueError("secret")), Fail("Closed \ud800")]
+
+    @service.operation
+    def flaky(context):
+        if errors:
+            raise errors.pop()
+
+    batch = service.batch("T", error_message="Stopped at {percentage}%.").add_operation(flaky)
+    batch_id, told = batch.start(), []
+    for _ in range(4):
+        service.resume_batch(batch_id)
+        assert service.batch_progress(batch_id).error_message == ""
+        progress = service.process_batch(batch_id, None)
+        told.append((progress.error_message, progress.reason))
+    stopped = "Stopped at 0%."
+    assert told == [(stopped, "Closed \\ud800"), (stopped, ""), (stopped, ""), ("", "")]
 
 
 def test_any_text_is_stored_as_text(service):
@@ -48,11 +93,11 @@ def test_any_text_is_stored_as_text(service):
         context.message = HOSTILE + "x" * 100_000
         context.each([1], lambda row: _raise(HOSTILE * 1000), max_errors=1)
 
-    batch = service.batch(HOSTILE, progress_message=HOSTILE, error_message=HOSTILE)
+    batch = service.batch(HOSTILE, progress_message=HOSTILE)
     progress = service.process_batch(batch.add_operation(speak).start(), None)
     stored = HOSTILE.replace("\ud800", "\\ud800")
     assert progress.success
-    assert progress.title == progress.text == progress.error_message == stored
+    assert progress.title == progress.text == stored
     assert progress.message.startswith(stored)
     assert len(progress.message.encode()) <= 8192
     assert stored in service.batch_errors(progress.batch_id)[0].error

@@ -78,7 +78,7 @@ def session(engine):
 
 def all_rows(session, source, size=3):
     """Every row, with the cursor stored as JSON between pages."""
-    context = ReadContext(None, lambda: session)
+    context = ReadContext(None, lambda: session, None)
     cursor, total = source.start(context)
     rows = []
     while len(rows) <= total and (page := source.read(context, cursor, size)).rows:

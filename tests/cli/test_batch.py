@@ -5,12 +5,13 @@ import os
 import pty
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from sqlalchemy import column, select, table, text
 
-from queue_service import QueryRows
+from queue_service import CsvRows, QueryRows
 from queue_service.cli.app import Locator
 from queue_service.cli.main import main
 
@@ -80,6 +81,21 @@ def test_mistakes_get_one_line_and_start_nothing(service, batch):
         assert (done.exit_code, len(done.output.splitlines())) == (2, 1)
         assert complaint in done.stderr
     assert batch("list").stdout == "There are no batches.\n"
+
+
+def test_errors_name_their_file_and_are_saved_without_replacing_another(service, batch, tmp_path):
+    @service.operation
+    def load(context, path):
+        context.each(CsvRows(path), lambda row: int(row["n"]), max_errors=None)
+
+    (tmp_path / "sums.csv").write_text("N\n1\n=x\n")
+    batch("run", "load", tmp_path / "sums.csv", "--detach")
+    assert batch("list").stdout.splitlines()[1].split()[1] == "waiting"
+    batch("resume", 1)
+    assert batch("errors", 1).stdout.startswith("row 3 of sums.csv: ValueError")
+    saved = [Path(batch("errors", 1, "--save", tmp_path).stdout.strip()) for _ in range(2)]
+    assert [path.name for path in saved] == ["sums-failed-rows.csv", "sums-failed-rows-2.csv"]
+    assert saved[0].read_text().endswith("'=x','=x\n")
 
 
 def test_errors_as_csv_hold_no_formula(service, batch, engine):

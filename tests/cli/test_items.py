@@ -1,4 +1,6 @@
+import gzip
 import json
+import re
 from dataclasses import dataclass
 from datetime import date
 
@@ -35,6 +37,7 @@ def test_enqueue_adds_one_item_with_its_options_and_tells_of_a_merge(service, qu
         b'1\n"\xc3\xa9"\nnull\n',
         b'\xef\xbb\xbf1\r\n\r\n  "\xc3\xa9" \r\nnull\r\n\r\n',
         b'\n1\n"\\u00e9"\nnull',
+        b'1\r"\xc3\xa9"\rnull\r',
     ],
 )
 def test_enqueue_reads_json_lines_as_people_save_them(service, queue, lines):
@@ -52,6 +55,28 @@ def test_a_bad_line_is_named_and_nothing_is_added(service, queue, line):
     assert done.exit_code == 2
     assert done.stderr.startswith("Error: Line 3: ")
     assert queue.number_of_items() == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"[\n  1,\n  2\n]\n", "begins a JSON array .* jq -c '.\\[\\]'"),
+        (b'[{"id": 1},\r\n {"id": 2}]', "begins a JSON array"),
+        (b'{\n  "id": 1\n}\n', "begins a JSON value that does not end on that line"),
+        *(
+            ('{"id": 1}\n'.encode(name), "is UTF-16")
+            for name in ("utf-16", "utf-16-le", "utf-16-be")
+        ),
+        ("1\n2\n".encode("utf-16-le"), "is UTF-16"),
+        ('1\n"é"\n'.encode("cp1252"), "Line 2: It is not UTF-8"),
+        (gzip.compress(b"1\n", mtime=0), "is compressed with gzip"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_input_that_is_not_json_lines_is_named_for_what_it_is(service, queue, content, cause):
+    done = command(service, "enqueue", "q", input=content)
+    assert (done.exit_code, queue.number_of_items()) == (2, 0)
+    assert re.search(cause, done.stderr.replace("`", ""))
 
 
 def test_enqueue_holds_a_payload_to_the_workers_type(service):

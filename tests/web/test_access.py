@@ -9,7 +9,14 @@ from tests.support.operating import failed_item
 
 pytestmark = pytest.mark.only("sqlite")
 
-OPEN = {"static", "api.health", "api.cron", "api.queue_cron", "batches.progress"}
+OPEN = {
+    "static",
+    "api.health",
+    "api.cron",
+    "api.queue_cron",
+    "batches.progress",
+    "batches.own_download",
+}
 #: Every closed route, so that a new one is tested without being listed.
 ROUTES = [
     (method, re.sub("<.*?>", "1", rule.rule) + "?name=q")

@@ -1,7 +1,11 @@
+import io
+import zipfile
+
 import pytest
 
-from queue_service import QueueService
+from queue_service import CsvRows, Fail, QueueService
 from queue_service.web import batches, create_app, progress_path
+from tests.storage import test_stored_data
 
 pytestmark = pytest.mark.only("sqlite")
 
@@ -110,3 +114,108 @@ def test_a_server_that_lacks_the_operation_watches(service, url, start):
         client = create_app(bare, token="t").test_client()
         client.set_cookie("qs_csrf", "c")
         assert 'id="step"' in client.post(link, data={"csrf": "c"}).text
+
+
+@pytest.fixture
+def load(service, tmp_path):
+    """Imports each of these contents as a CSV file, and returns the batch's id."""
+
+    @service.operation
+    def load_file(context, path, max_errors):
+        def check(row):
+            if not row["n"]:
+                raise Fail("<b>Give a number.")
+            int(row["n"])
+
+        context.each(CsvRows(path, columns=["n"]), check, max_errors=max_errors)
+
+    def load(*contents, max_errors=None, **options):
+        batch = service.batch("Import", **options)
+        for number, content in enumerate(contents):
+            if content is not None:
+                (tmp_path / f"stored{number}.csv").write_bytes(content)
+            batch.add_operation(load_file, str(tmp_path / f"stored{number}.csv"), max_errors)
+        return service.process_batch(batch.start(), None).batch_id
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        (b"m\n1\n", "The file is missing the column"),
+        (b"n\n\xe9\n", "The file, row 2, is not UTF-8 text. Save it as CSV"),
+        (b'n\n"1\n', "The file, row 2, has an unclosed quote"),
+        (b"PK\x03\x04", "The file is a workbook"),
+        (b"n\n1\nx\n2\n", "It stopped at row 3. The rows after that one were not processed."),
+        (None, "An error stopped this job."),
+    ],
+)
+def test_the_user_is_told_of_a_fault_in_their_file_without_our_paths(
+    service, load, stranger, tmp_path, content, told
+):
+    page = stranger.read(progress_path(service, load(content, max_errors=0)))
+    assert told in page
+    assert not any(word in page for word in (tmp_path.name, "stored0", "=", "Rows", "ValueError"))
+
+
+def test_failed_rows_hold_back_the_redirect_and_are_downloaded_behind_the_link(
+    service, load, stranger, operator
+):
+    batch_id = load(b"N,Name\n1,a\n,<i>\nx,c\n" + b",d\n" * 300, redirect="/done")
+    link = progress_path(service, batch_id)
+    page = stranger.read(link)
+    assert "302 rows could not be processed. Row 3: &lt;b&gt;Give a number. Row 4: This" in page
+    assert "And 292 more." in page
+    assert page.endswith("Download the failed rows Continue")
+    own = stranger.visit(f"{link}/failed-rows", buffered=True)
+    assert own.text.splitlines()[:3] == [
+        "\ufeffRow in the original file,Why this row failed,N,Name",
+        "3,<b>Give a number.,,<i>",
+        "4,This row could not be processed.,x,c",
+    ]
+    assert len(own.text.splitlines()) == 303
+    assert own.headers["Content-Disposition"] == "attachment; filename=failed-rows.csv"
+    assert own.headers["Cache-Control"] == "no-store"
+    assert stranger.visit(f"{link}x/failed-rows").status_code == 404
+    assert stranger.visit(f"/batches/{batch_id}/failed-rows").status_code == 403
+
+    page = operator.read(f"/batches/{batch_id}")
+    assert "Row 3 of stored0.csv &lt;b&gt;Give a number. N Name &lt;i&gt;" in page
+    assert "4,ValueError" in operator.visit(f"/batches/{batch_id}/failed-rows", buffered=True).text
+
+
+def test_the_failed_rows_of_several_files_come_as_one_archive(service, load, stranger):
+    link = progress_path(service, load(b"n\nx\n", b"n\n1\n", b"a;n\n1;y\n"))
+    content = stranger.visit(f"{link}/failed-rows", buffered=True).data
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        endings = {name: archive.read(name)[-6:] for name in archive.namelist()}
+    assert endings == {"failed-rows.csv": b"d.,x\r\n", "failed-rows-2.csv": b";1;y\r\n"}
+
+
+def test_the_user_sees_no_key_of_a_query_or_index_of_a_list(service, start, stranger, operator):
+    service.process_batch(batch_id := start("a"), None)
+    link = progress_path(service, batch_id)
+    assert stranger.read(link).endswith("1 row could not be processed.")
+    assert stranger.visit(f"{link}/failed-rows").status_code == 404
+    assert '0,"TypeError' in operator.visit(f"/batches/{batch_id}/failed-rows", buffered=True).text
+
+
+def test_row_errors_of_the_first_release_open_and_show_the_user_no_exception(
+    service, engine, visitor
+):
+    test_stored_data.load(engine, (test_stored_data.HERE / "0003_sqlite.sql").read_text("utf-8"))
+    operator, stranger = visitor(authorize=lambda _: True), visitor(authorize=lambda _: False)
+    batch = next(batch for batch in service.batches() if batch.error_count and batch.done)
+    [error] = service.batch_errors(batch.batch_id)
+    assert (error.reason, error.file, error.cells) == ("", None, ())
+    name = error.error.partition(":")[0]
+    assert f"Row {error.row} {name}" in operator.read(f"/batches/{batch.batch_id}")
+    assert name in operator.visit(f"/batches/{batch.batch_id}/failed-rows", buffered=True).text
+    page = stranger.read(progress_path(service, batch.batch_id))
+    assert ("1 row could not be processed" in page, name in page) == (True, False)
+
+
+def test_a_batch_that_has_not_started_is_shown_as_waiting(start, operator):
+    path = f"/batches/{start(1)}"
+    assert all("waiting" in operator.read(page) for page in (path, "/batches"))

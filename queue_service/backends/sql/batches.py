@@ -24,7 +24,7 @@ from queue_service.backends.sql.transaction import Transaction
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
 #: The numbers of a batch's lists. From 0 on, a list holds the operations of that part.
-PARTS, RESULTS, ERRORS, VISITED = -1, -2, -3, -4
+PARTS, RESULTS, ERRORS, VISITED, BLOCKS = -1, -2, -3, -4, -5
 
 
 class StoredBatch(NamedTuple):
@@ -38,6 +38,8 @@ class StoredBatch(NamedTuple):
     error: bytes | None
     #: What the running step has reported, as JSON.
     report: bytes | None = None
+    #: The token of the claim that runs it, or that did so until its lease lapsed.
+    token: int | None = None
     #: It may be large, so it is read only on request.
     sandbox: bytes | None = None
 
@@ -51,6 +53,7 @@ _ALL = select(
     *(_c.id, _c.state, _c.secret, _c.update_name, _c.created, _c.item_id),
     *(as_bytes(_c.position), as_bytes(_c.error)),
     select(as_bytes(items.c.progress)).where(items.c.id == _c.item_id).scalar_subquery(),
+    select(items.c.token).where(items.c.id == _c.item_id).scalar_subquery(),
 ).where(_c.state != _DISCARDED)
 _ONE = _ALL.where(_THIS)
 _WHOLE = _ONE.add_columns(as_bytes(_c.sandbox))

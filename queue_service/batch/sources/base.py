@@ -5,7 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+import msgspec
 
 from queue_service.errors import UsageError
 
@@ -18,15 +20,41 @@ T = TypeVar("T")
 class SourceError(UsageError):
     """A file, a query or a sequence cannot be read row by row."""
 
+    def __init__(self, *args: object, reason: str = "") -> None:
+        super().__init__(*args)
+        #: If the fault lies in a file's content, this tells its owner, without a path or an option.
+        self.reason = reason
+
+
+class SourceFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What it takes to write some of a file's rows so that they can be read in the same way."""
+
+    name: str
+    header: tuple[str, ...]
+    #: A workbook has neither of these.
+    delimiter: str | None = None
+    encoding: str | None = None
+    #: The sheet of a workbook, if one was asked for.
+    sheet: str | int | None = None
+
+
+class Blocks(Protocol):
+    """A source may add blocks in `start`. In `read`, it gets them by their number from 0."""
+
+    def add(self, block: bytes) -> None: ...
+
+    def get(self, number: int) -> bytes: ...
+
 
 class ReadContext(NamedTuple):
     #: The working directory in which the batch was started.
     folder: Path
     session: Callable[[], Session]
+    blocks: Blocks
 
 
 class BadRow(NamedTuple):
-    """Replaces a row that cannot be handed to the function."""
+    """Replaces a row that cannot be handed to the function. The file's owner sees the reason."""
 
     reason: str
 
@@ -41,6 +69,9 @@ class Page(NamedTuple):
     identities: Sequence[Any] = ()
     #: Whether the rows must be read again after a rollback.
     expires: bool = False
+    #: The file that the rows come from, and a function that gives a row's cells as it has them.
+    file: SourceFile | None = None
+    cells: Callable[[int], Sequence[str]] = lambda index: ()
 
 
 class Source(ABC, Generic[T]):
@@ -77,6 +108,6 @@ def as_source(source: Sequence[T] | Source[T]) -> Source[T]:
     if isinstance(source, str | bytes) or not isinstance(source, Sequence):
         raise UsageError(
             f"context.each cannot resume a {type(source).__name__}. Give it a list, a range,"
-            " CsvRows or QueryRows."
+            " CsvRows, XlsxRows or QueryRows."
         )
     return _SequenceRows(source)

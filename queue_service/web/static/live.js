@@ -1,8 +1,6 @@
-// Keeps a page current, and advances a batch. Both fetch the same page again and patch it in.
+// Keeps a page current, by fetching it again and patching it in.
 
 const REFRESH_MS = 5000;
-const SHORTEST_STEP_MS = 500; // a step returns at once while a runner holds the batch
-const RETRY_MS = 2000;
 
 const main = document.querySelector("main");
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -12,7 +10,7 @@ const identity = (node) =>
   [node.nodeName, ...["id", "data-key", "action"].map((name) => node.getAttribute?.(name))].join();
 
 // Changes only what differs, which keeps the focus, the scroll position and open details.
-function patch(old, fresh) {
+export function patch(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
@@ -36,14 +34,14 @@ function patch(old, fresh) {
 }
 
 // Returns the page's new content, or null if that cannot be had now.
-async function load(options) {
+async function load() {
   let fresh = null;
   try {
-    const response = await fetch(location.href, { ...options, redirect: "manual" });
+    const response = await fetch(location.href, { redirect: "manual" });
     if (response.ok) {
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       fresh = page.querySelector("main");
-    } else if (!options && response.status < 500) {
+    } else if (response.status < 500) {
       location.reload(); // signed out, moved or gone: let the server say so
     }
   } catch {
@@ -51,19 +49,6 @@ async function load(options) {
   }
   document.getElementById("offline").hidden = Boolean(fresh);
   return fresh;
-}
-
-async function advance() {
-  for (let form; (form = document.getElementById("step")); ) {
-    const pace = sleep(SHORTEST_STEP_MS);
-    const step = { method: "POST", body: new URLSearchParams(new FormData(form)) };
-    // After a failure, a plain look brings a form that is valid again.
-    const fresh = (await load(step)) ?? (await sleep(RETRY_MS).then(() => load()));
-    if (fresh) patch(main, fresh);
-    const onward = document.getElementById("onward");
-    if (onward) return location.replace(onward.href);
-    await pace;
-  }
 }
 
 async function refresh(toggle) {
@@ -79,6 +64,5 @@ async function refresh(toggle) {
   }
 }
 
-advance();
 const toggle = document.getElementById("live");
 if (toggle) refresh(toggle);

@@ -1,0 +1,38 @@
+"""What is kept of an exception in a batch: one text for operators, and one for its own user."""
+
+import msgspec
+
+from queue_service.batch.progress import RowError
+from queue_service.batch.sources.base import Page, SourceError
+from queue_service.outcomes import Fail
+from queue_service.tracebacks import describe, headline, storable
+
+_LONGEST_REASON = 1000
+#: In bytes. The cells of a longer row are not kept.
+_LONGEST_CELLS = 2**18
+_NOT_KEPT = "This row is too long to be kept: copy it from the original file."
+
+
+def explain(error: BaseException) -> str:
+    """Return the reason that a `Fail` or a source gives, and otherwise the traceback."""
+    match error:
+        case SourceError(args=[str(reason)]) | Fail(reason=str(reason)) if reason:
+            return storable(reason)
+    return describe(error)
+
+
+def reason_for_user(error: BaseException) -> str:
+    """Return what the batch's own user may be told, which for most exceptions is nothing."""
+    match error:
+        case SourceError(reason=str(reason)) | Fail(reason=str(reason)):
+            return storable(reason, _LONGEST_REASON)
+    return ""
+
+
+def encode_row_error(page: Page, index: int, text: str, reason: str) -> bytes:
+    """`text` comes from `explain`. Of a traceback, only the last exception is kept."""
+    error = storable(text[text.rfind(headline(text)) :].partition("\n[SQL: ")[0], _LONGEST_REASON)
+    cells = tuple(page.cells(index))
+    if len(msgspec.json.encode(cells)) > _LONGEST_CELLS:
+        cells, error, reason = (), f"{error} {_NOT_KEPT}", f"{reason} {_NOT_KEPT}".lstrip()
+    return msgspec.json.encode(RowError(page.label(index), error, reason, page.file, cells))

@@ -1,0 +1,52 @@
+// Advances a batch and keeps its page current. Each POST does about a second of the work.
+
+import { patch } from "./live.js";
+
+// A POST returns at once while a runner holds the batch.
+const SHORTEST_STEP_MS = 500;
+// We stop waiting for a long step, which goes on in the server, and ask how far it is.
+const LONGEST_STEP_MS = 3000;
+const LONGEST_LOOK_MS = 8000;
+const POLL_MS = 2000;
+const SLOW_MS = 8000;
+
+const main = document.querySelector("main");
+const find = (id) => document.getElementById(id);
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// Returns whether the page was updated.
+async function update(timeout, options) {
+  try {
+    const signal = AbortSignal.timeout(timeout);
+    const response = await fetch(location.href, { ...options, signal, redirect: "manual" });
+    if (response.ok) {
+      const page = new DOMParser().parseFromString(await response.text(), "text/html");
+      patch(main, page.querySelector("main"));
+      return true;
+    }
+    // The visitor is signed out, or the page has moved or gone. The server will say which.
+    if (!options && response.status < 500) location.reload();
+  } catch {
+    // The caller shows the banner, and tries again.
+  }
+  return false;
+}
+
+// A batch that has failed or was cancelled is still watched, because it may be resumed.
+let position, movedAt;
+while (find("meter") && find("meter").dataset.state !== "succeeded") {
+  const form = find("step");
+  const pace = sleep(form ? SHORTEST_STEP_MS : POLL_MS);
+  if (form || !document.hidden) {
+    const step = form && { method: "POST", body: new URLSearchParams(new FormData(form)) };
+    // After a POST that failed, a GET also brings a form that is valid again.
+    const isCurrent = (step && (await update(LONGEST_STEP_MS, step))) || (await update(LONGEST_LOOK_MS));
+    find("offline").hidden = isCurrent;
+    const latest = ["meter", "message"].map((id) => find(id)?.outerHTML) + main.querySelector(".axis span")?.textContent;
+    if (latest !== position) [position, movedAt] = [latest, Date.now()];
+    if (find("slow")) find("slow").hidden = !isCurrent || Date.now() - movedAt < SLOW_MS;
+    if (!isCurrent) await sleep(POLL_MS);
+  }
+  if (find("onward")) location.replace(find("onward").href);
+  await pace;
+}
