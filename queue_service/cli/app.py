@@ -2,9 +2,10 @@
 
 import importlib
 import os
+import re
 import sys
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
@@ -22,6 +23,8 @@ class Locator:
     chdir: str | None = None
     #: Whether `app` is only the environment's, so that `--database` goes before it.
     app_is_default: bool = False
+    #: The services of apps that a framework's own command has imported already, by name.
+    loaded: dict[str, QueueService] = field(default_factory=dict)
     _service: QueueService | None = None
 
     @property
@@ -31,6 +34,7 @@ class Locator:
     def service(self, *, needs_app: bool = False, may_create: bool = False) -> QueueService:
         if self._service is None:
             service = self._find(needs_app)
+            service.database.require_usable()
             if not may_create:
                 for backend in service.registry.backends:
                     backend.refuse_new_relative_file()
@@ -50,7 +54,7 @@ class Locator:
         if self.app and self.has_app:
             if self.database:
                 raise SetupError("Both --app and --database are given. The app names its database.")
-            return _load(self.app)
+            return self.loaded.get(self.app) or _load(self.app)
         if self.database and not needs_app:
             return QueueService(self.database)
         other = "" if needs_app else ", or give --database URL"
@@ -58,18 +62,22 @@ class Locator:
 
 
 def _load(app: str) -> QueueService:
-    target, colon, name = app.rpartition(":")
-    if not (colon and name.isidentifier()):
-        target, name = app, ""
+    named = re.fullmatch(r"(.+?):((?!\d)\w+(?:\(.*\))?)", app)
+    target, name = named.groups() if named else (app, "")
     if "://" in app:
         raise SetupError(f"--app is a URL. Give that as --database, or name the app as {_FORMS}.")
     module = _import(target)
     if name:
         found = getattr(module, name, None)
         if not isinstance(found, QueueService):
+            found = _service_of_flask_app(module, name)
+        if found is None:
             raise SetupError(f"{target} has no QueueService called {name!r}. Check the name.")
         return found
     services = {id(value): key for key, value in vars(module).items() if _is_service(value)}
+    lacks_app = all(getattr(module, key).database.refusal for key in services.values())
+    if lacks_app and (found := _service_of_flask_app(module, "")):
+        return found
     if len(services) != 1:
         names = ", ".join(services.values())
         raise SetupError(
@@ -78,6 +86,28 @@ def _load(app: str) -> QueueService:
             else f"{target} has no QueueService at its top level. Name the module that has one."
         )
     service: QueueService = getattr(module, *services.values())
+    return service
+
+
+def _service_of_flask_app(module: ModuleType, name: str) -> QueueService | None:
+    """Find the app, or call its factory, as `flask --app` does. None if there is no Flask app."""
+    if "flask" not in sys.modules:
+        return None
+    from flask.cli import NoAppException, find_app_by_string, find_best_app
+
+    try:
+        app = find_app_by_string(module, name) if name else find_best_app(module)
+    except NoAppException as error:
+        if hasattr(module, name.partition("(")[0]):
+            raise SetupError(f"{name} is neither a QueueService nor a Flask app: {error}") from None
+        return None
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"Making the app failed:\n{describe(error)}") from None
+    if not isinstance(service := app.extensions.get("queue_service"), QueueService):
+        raise SetupError(
+            f"The Flask app of {module.__name__} has no QueueService. Call service.init_app(app,"
+            " db) where the app is made, or name the module that has the service."
+        )
     return service
 
 

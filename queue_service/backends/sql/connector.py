@@ -48,6 +48,8 @@ class Connector:
         self.clock_offset = 0
         #: Whether the schema is known to be current.
         self.ready = False
+        #: If set, why it cannot be used yet.
+        self.refusal: str | None = None
         #: It is equal only for two that are sure to be one database. Equal URLs are not enough,
         #: because an app's engine may lead elsewhere through `connect_args` or a `creator`.
         self.key = self.engine.url if self.dialect.own_engine else self.engine.pool
@@ -73,11 +75,16 @@ class Connector:
             self._sameness[other.engine] = self._identity() == other._identity()
         return self._sameness[other.engine]
 
+    def require_usable(self) -> None:
+        if self.refusal:
+            raise SetupError(self.refusal)
+
     def require_same(self, theirs: Connection | Engine) -> None:
         """URLs cannot tell, because one database has many, with other drivers, hosts and users."""
         engine = theirs.engine
         if engine in self._joinable:
             return
+        self.require_usable()
         if isinstance(theirs, Engine):
             with theirs.connect() as connection:
                 self.require_same(connection)
@@ -192,6 +199,7 @@ class Connector:
         return own
 
     def _connect(self, pool: Pool, timeout: float) -> OwnConnection:
+        self.require_usable()
         try:
             return pool.take(timeout)
         except TimeoutError:

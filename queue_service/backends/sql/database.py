@@ -40,8 +40,14 @@ class Database(Connector):
         super().__init__(target, async_transactions)
         self._auto_migrate, self._session_factory = auto_migrate, session_factory
         self._worker_engine: Engine | None = None
+        self._async_limit = async_transactions
         self._async_worker_engine: Engine | None = None
         self._schema: str | None = None
+
+    def move_to(self, target: urls.Target, session_factory: Any) -> None:
+        """Become that database in place, for a service that is made before its app."""
+        options: Any = {"auto_migrate": self._auto_migrate, "async_transactions": self._async_limit}
+        vars(self).update(vars(Database(target, session_factory=session_factory, **options)))
 
     def retarget(self, target: urls.Target) -> Callable[[], None]:
         """For tests, become another database in place until the returned function is called."""

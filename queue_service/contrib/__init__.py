@@ -1,0 +1,1 @@
+"""Adapters for web frameworks. Importing the core imports none of them."""
