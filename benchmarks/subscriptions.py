@@ -6,26 +6,43 @@ The peers make the same writes, but commit them apart from their items.
 from collections.abc import Callable, Iterator
 from datetime import date
 from functools import partial
+from typing import NamedTuple
 
+import msgspec
 from sqlalchemy import func, insert, select
 from sqlalchemy.orm import Session
 
 from benchmarks.contenders.ours import app_engine
-from benchmarks.contenders.peers import Huey, event_loop, plain_url
+from benchmarks.contenders.peers import BATCH_SIZES, Huey, PgQueuer, event_loop, plain_url
 from benchmarks.harness import Bench, expect, scenario, timed
 from benchmarks.results import Result
 from examples.subscriptions.models import Base, Subscriber
 
-#: Procrastinate's figure is that of the best of these.
-_CONCURRENCIES = (1, 4, 16)
+_THREADS = (1, 4, 16)
+_CHUNK = 500
+_LOOP = "A plain ORM loop"
 
 Steps = tuple[Callable[[], object], Callable[[], object]]
+
+
+class Place(NamedTuple):
+    title: str
+    database: str
+    journal: str = ""
+
+
+_PLACES = [
+    Place("the app's SQLite file in WAL", "sqlite", "WAL"),
+    Place("the app's SQLite file in DELETE", "sqlite", "DELETE"),
+    Place("PostgreSQL", "postgresql"),
+    Place("MariaDB", "mysql"),
+]
 
 
 class Site:
     def __init__(self, bench: Bench, database: str, journal: str, count: int) -> None:
         self.bench, self.url = bench, bench.url(database)
-        self.engine = app_engine(bench, self.url, journal, pool_size=max(_CONCURRENCIES))
+        self.engine = app_engine(bench, self.url, journal, pool_size=max(_THREADS))
         self.ids = range(1, count + 1)
         self.notified: list[str] = []
         Base.metadata.create_all(self.engine)
@@ -44,9 +61,24 @@ class Site:
             return subscriber.email
         return None
 
-    def check_and_commit(self, subscriber_id: int) -> str | None:
+    def check_many(self, session: Session, ids: list[int]) -> list[str]:
+        """Returns the addresses to notify. It locks its rows, as the example does."""
+        query = select(Subscriber).where(Subscriber.id.in_(ids)).with_for_update()
+        today = date.today()
+        expired = [s for s in session.scalars(query) if s.has_access and s.paid_until < today]
+        for subscriber in expired:
+            subscriber.has_access = False
+        return [subscriber.email for subscriber in expired]
+
+    def run_job(self, ids: list[int]) -> list[str]:
+        """What a peer's job does with one id, or with a list that was made by hand."""
         with Session(self.engine) as session, session.begin():
-            return self.check(session, subscriber_id)
+            if len(ids) > 1:
+                return self.check_many(session, ids)
+            return list(filter(None, [self.check(session, ids[0])]))
+
+    def lists(self, size: int) -> list[list[int]]:
+        return [list(self.ids[start : start + size]) for start in range(0, len(self.ids), size)]
 
     def verify(self) -> None:
         with self.engine.connect() as connection:
@@ -70,7 +102,30 @@ def with_ours(site: Site) -> Steps:
     return partial(check.queue.create_items, site.ids), partial(service.run_queues, time_limit=3600)
 
 
-def with_huey(site: Site) -> Steps:
+def with_ours_in_chunks(site: Site) -> Steps:
+    service = site.bench.service(site.engine)
+
+    @service.worker("notices")
+    def notify(email: str):
+        site.notified.append(email)
+
+    @service.worker("checks", chunk_size=_CHUNK)
+    def check(ids: list[int], session):
+        notify.queue.create_items(site.check_many(session, ids))
+
+    enqueue = partial(check.queue.create_items, site.ids, key=lambda n: f"subscriber:{n}")
+    return enqueue, partial(service.run_queues, time_limit=3600)
+
+
+def without_a_queue(site: Site) -> Steps:
+    def loop() -> None:
+        for subscriber_id in site.ids:
+            site.notified += site.run_job([subscriber_id])
+
+    return lambda: None, loop
+
+
+def with_huey(site: Site, size: int = 1) -> Steps:
     peer = Huey(site.bench)
 
     @peer.huey.task()
@@ -78,14 +133,14 @@ def with_huey(site: Site) -> Steps:
         site.notified.append(email)
 
     @peer.huey.task()
-    def check(subscriber_id):
-        if email := site.check_and_commit(subscriber_id):
+    def check(ids):
+        for email in site.run_job(ids):
             notify(email)
 
-    return partial(check.map, site.ids), partial(peer.drain, len(site.ids))
+    return lambda: [check(ids) for ids in site.lists(size)], partial(peer.drain, len(site.ids))
 
 
-def with_procrastinate(site: Site, concurrency: int) -> Steps:
+def with_procrastinate(site: Site, concurrency: int, size: int = 1) -> Steps:
     from procrastinate import App, PsycopgConnector
 
     run = event_loop(site.bench)
@@ -99,9 +154,9 @@ def with_procrastinate(site: Site, concurrency: int) -> Steps:
         site.notified.append(email)
 
     @app.task(name="check")
-    def check(subscriber_id):
-        if email := site.check_and_commit(subscriber_id):
-            notify.defer(email=email)
+    def check(ids):
+        if emails := site.run_job(ids):
+            notify.batch_defer(*({"email": email} for email in emails))
 
     def drain() -> None:
         options = {"wait": False, "listen_notify": False, "install_signal_handlers": False}
@@ -109,28 +164,84 @@ def with_procrastinate(site: Site, concurrency: int) -> Steps:
         if len(site.notified) < len(site.ids) // 5:  # it can stop just before the last is deferred
             run(app.run_worker_async(concurrency=concurrency, **options))
 
-    return lambda: run(check.batch_defer_async(*({"subscriber_id": n} for n in site.ids))), drain
+    return lambda: run(check.batch_defer_async(*({"ids": ids} for ids in site.lists(size)))), drain
+
+
+def with_pgqueuer(site: Site, batch_size: int, size: int = 1) -> Steps:
+    """Its jobs call the ORM right on the event loop, which is quicker here than on threads."""
+    from pgqueuer import QueueManager
+
+    peer = PgQueuer(site.bench)
+    manager = QueueManager(peer.queries)
+
+    async def enqueue(name: str, values: list) -> None:
+        payloads = list(map(msgspec.json.encode, values))
+        await peer.queries.enqueue([name] * len(values), payloads, [0] * len(values))
+
+    @manager.entrypoint("notify")
+    async def notify(job):
+        site.notified.append(msgspec.json.decode(job.payload))
+        if len(site.notified) == len(site.ids) // 5:  # its drain mode would first wait out a poll
+            manager.shutdown.set()
+
+    @manager.entrypoint("check")
+    async def check(job):
+        if emails := site.run_job(msgspec.json.decode(job.payload)):
+            await enqueue("notify", emails)
+
+    return (
+        lambda: peer.run(enqueue("check", site.lists(size))),
+        lambda: peer.run(manager.run(batch_size=batch_size)),
+    )
+
+
+def _rates(bench: Bench, place: Place, prepare: Callable, count: int) -> tuple[float, float]:
+    """Subscribers a second for the whole job, and for its workers alone."""
+    site = Site(bench, place.database, place.journal, count)
+    filling, draining = map(timed, prepare(site))
+    site.verify()
+    return count / (filling + draining), count / draining
+
+
+def _peers(place: Place, size: int = 1) -> dict[str, list[Callable]]:
+    """Each peer's figure is that of the best of its settings."""
+    if place.database == "sqlite":
+        return {"Huey": [partial(with_huey, size=size)]}
+    if place.database == "mysql":
+        return {}
+    return {
+        "Procrastinate": [partial(with_procrastinate, concurrency=n, size=size) for n in _THREADS],
+        "PgQueuer": [partial(with_pgqueuer, batch_size=n, size=size) for n in BATCH_SIZES],
+    }
+
+
+def _compare(
+    bench: Bench, place: Place, ours: Callable, others: dict[str, list[Callable]], most: int
+) -> Iterator[tuple[float, str, float]]:
+    """Our rate for the whole job, with the name and the rate of each of the others."""
+    named = [(name, each) for name, settings in others.items() for each in settings]
+    trials = (partial(_rates, bench, place, each) for each in (ours, *(each for _, each in named)))
+    mine, *theirs = bench.medians(*(bench.paced(trial, 1, most) for trial in trials))
+    for name in others:
+        yield mine[0], name, max(r[0] for (n, _), r in zip(named, theirs, strict=True) if n == name)
 
 
 @scenario
 def subscriptions(bench: Bench) -> Iterator[Result]:
-    """The subscription job with transactional workers, in subscribers a second."""
+    """The subscription job with one transactional item for each subscriber."""
+    for place in (place for place in _PLACES if place.database in bench.databases):
+        others = {_LOOP: [without_a_queue], **_peers(place)}
+        for rates in _compare(bench, place, with_ours, others, 10_000):
+            yield Result(f"Subscription job, one by one, {place.title}", *rates)
 
-    def rates(database: str, journal: str, prepare: Callable, count: int) -> tuple[float, float]:
-        site = Site(bench, database, journal, count)
-        filling, draining = map(timed, prepare(site))
-        site.verify()
-        return count / (filling + draining), count / draining
 
-    procrastinates = [partial(with_procrastinate, concurrency=n) for n in _CONCURRENCIES]
-    for title, database, journal, name, peers, target in [
-        ("the app's SQLite file in WAL", "sqlite", "WAL", "Huey", [with_huey], 1.3),
-        ("the app's SQLite file in DELETE", "sqlite", "DELETE", "Huey", [with_huey], 1.3),
-        ("PostgreSQL", "postgresql", "", "Procrastinate", procrastinates, 2),
-    ]:
-        if database in bench.databases:
-            trials = [partial(rates, database, journal, each) for each in (with_ours, *peers)]
-            ours, *theirs = bench.medians(*(bench.paced(trial, 1, 10_000) for trial in trials))
-            whole, workers = map(max, zip(*theirs, strict=True))
-            yield Result(f"Subscription job, {title}", ours[0], name, whole, target)
-            yield Result(f"Subscription workers alone, {title}", ours[1], name, workers)
+@scenario
+def chunks(bench: Bench) -> Iterator[Result]:
+    """The subscription job in chunks of 500, with its keyed enqueueing."""
+    for place in (place for place in _PLACES if place.database in bench.databases):
+        targets = {_LOOP: 7} | dict.fromkeys(_peers(place), 10)
+        others = {_LOOP: [without_a_queue], **_peers(place)}
+        others |= {f"{name} given lists": each for name, each in _peers(place, _CHUNK).items()}
+        for ours, name, theirs in _compare(bench, place, with_ours_in_chunks, others, 100_000):
+            path = f"Subscription job in chunks, {place.title}"
+            yield Result(path, ours, name, theirs, targets.get(name))

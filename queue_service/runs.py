@@ -11,8 +11,10 @@ from queue_service.batch.manager import BatchManager, prune_for_a_while
 from queue_service.cron.crontab import Crontab
 from queue_service.errors import DatabaseBusy, UsageError
 from queue_service.queues.registry import Registry
+from queue_service.queues.workers import Worker
 from queue_service.runner import event_loop
 from queue_service.runner.around import AroundCalls
+from queue_service.runner.chunks import ChunkExecutor
 from queue_service.runner.executor import Executor, WorkerExecutor
 from queue_service.runner.loop import Runner
 from queue_service.runner.options import RunOptions
@@ -51,8 +53,11 @@ class Runs:
             every = self.registry.workers.values()
             workers = [w for w in every if not (plan.kind == "cron" and w.options.skip_on_cron)]
         batches = self.batches.workers() if plan.queues == () else []
-        around = self.registry.around, self.around_calls
-        return [*hooks, *(WorkerExecutor(worker, *around) for worker in workers), *batches]
+        return [*hooks, *map(self._executor, workers), *batches]
+
+    def _executor(self, worker: Worker) -> Executor:
+        kind = ChunkExecutor if worker.options.chunk_size else WorkerExecutor
+        return kind(worker, self.registry.around, self.around_calls)
 
     def run(
         self, plan: Plan, options: RunOptions, supervision: Supervision | None = None

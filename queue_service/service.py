@@ -59,6 +59,12 @@ class WorkerDecorator(Protocol):
     def __call__(self, function: Callable[Concatenate[T, ...], Any], /) -> WorkerFunction[T]: ...
 
 
+class ChunkDecorator(Protocol):
+    def __call__(
+        self, function: Callable[Concatenate[list[T], ...], Any], /
+    ) -> WorkerFunction[T]: ...
+
+
 class QueueService:
     """The queues, workers, hooks and batches of one app. Constructing it touches no database."""
 
@@ -139,7 +145,18 @@ class QueueService:
         """The queue of that name. Without `type`, its payloads are what its worker takes."""
         return self.registry.queue(name, type)
 
-    def worker(self, name: str, **options: Unpack[WorkerKeywords]) -> WorkerDecorator:
+    @overload
+    def worker(self, name: str, **options: Unpack[WorkerKeywords]) -> WorkerDecorator: ...
+    @overload
+    def worker(
+        self,
+        name: str,
+        *,
+        chunk_size: int,
+        max_wait: Duration = 0,
+        **options: Unpack[WorkerKeywords],
+    ) -> ChunkDecorator: ...
+    def worker(self, name: str, **options: Any) -> Any:
         """Register the decorated function as the worker of the queue `name`."""
         if callable(name):
             raise UsageError('A worker needs its queue\'s name: write @service.worker("name").')

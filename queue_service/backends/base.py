@@ -16,6 +16,7 @@ from queue_service.backends.records import (
     ClaimResult,
     Filter,
     Found,
+    HeldGroup,
     NewItems,
     Placement,
     QueueCounts,
@@ -41,6 +42,7 @@ class Feature(StrEnum):
     RATE_LIMIT = "rate_limit"
     LISTING = "listing items that have not failed"
     GROUP = "group"
+    CHUNK = "chunk_size"
     DEADLINE = "deadline"
     REPEAT = "repeat"
     REPLACE = "replace"
@@ -240,6 +242,10 @@ class Backend(Protocol):
 
     def find(self, queues: list[str], wanted: Filter, limit: int) -> list[Found]:
         """The newest items of these queues that match."""
+        return []
+
+    def held_groups(self, queue: str, limit: int) -> list[HeldGroup]:
+        """The ordered groups that a failed item holds, oldest item first."""
         return []
 
     @abstractmethod

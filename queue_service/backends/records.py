@@ -93,6 +93,9 @@ class Limits(NamedTuple):
 
     concurrency: int | None = None
     rate: Rate | None = None
+    #: The most leases at a time in each group, and whether a group's items run in order.
+    per_group: int | None = None
+    ordered: bool = False
 
 
 class Suspicion(IntEnum):
@@ -112,12 +115,25 @@ class Suspects(Enum):
     TAKE = auto()  # Take only it, although it will run beside other items.
 
 
+class FannedOut(NamedTuple):
+    batch_id: int
+    #: None of its items was enqueued before this moment.
+    since: int
+
+
 class ClaimRequest(msgspec.Struct):
     queue: str
     limit: int
     #: Gives the lease's length in seconds, from the payload of the first item.
     lease_time: Callable[[bytes], float]
     limits: Limits = Limits()
+    #: How many slots will share the items.
+    slots: int = 1
+    #: Whether the items go to one call, and the seconds that too few of them wait for more.
+    is_chunk: bool = False
+    max_wait: float = 0
+    #: If set, only items that this batch has fanned out are claimed.
+    batch: FannedOut | None = None
     #: A claim by hand counts as an attempt at once, and takes suspects like any other item.
     by_hand: bool = False
     suspects: Suspects = Suspects.LEAVE
@@ -143,8 +159,17 @@ class ClaimedItem(msgspec.Struct, gc=False):
     created: int
     key: str | None
     size: int
+    #: A number that stands for its group. A queue that has no groups leaves it out.
+    group: int | None = None
+    #: The largest chunk in which it may run, if an earlier chunk of it did not succeed.
+    chunk_limit: int | None = None
     #: The `Item` that a subclass of `Queue` returned. It takes the place of the payload.
     original: Any = None
+
+    @property
+    def ids(self) -> list[int]:
+        """The items that one call for it works on. A runner's chunk has several."""
+        return [self.id]
 
 
 def new_token() -> int:
@@ -186,6 +211,7 @@ class Action(Enum):
     FAIL = auto()  # Store the error, and keep it as failed.
     REQUEUE = auto()  # Send it to the back of its queue.
     RELEASE = auto()  # Give it back. It keeps its place.
+    SPLIT = auto()  # Give it back, to run in a chunk of half the size.
     SUSPEND = auto()  # Give it back, and pause its queue for the delay, if there is one.
     LAPSE = auto()  # End its lease, and make it a suspect.
     RENEW = auto()  # It is still running. Make its lease end after the delay.
@@ -211,11 +237,15 @@ class Outcome(msgspec.Struct, frozen=True, eq=False, gc=False):
     #: What the worker of a done item returned, if that is kept and is not None.
     result: bytes | None = None
     progress: Progress | None = None
+    #: Whether the transaction of its chunk has stored it already.
+    is_stored: bool = False
 
 
 DONE = Outcome(Action.DONE)
 COMMITTED = Outcome(Action.COMMITTED)
 RELEASED = Outcome(Action.RELEASE)
+#: The item was claimed ahead, and is given back before its worker has seen it.
+NOT_STARTED = Outcome(Action.RELEASE)
 LAPSED = Outcome(Action.LAPSE)
 LOST = Outcome(Action.LOST)
 
@@ -234,6 +264,8 @@ class Change(NamedTuple):
     #: The seconds for which done items are kept, and their results by id.
     keep: float = 0
     results: Mapping[int, bytes] = {}
+    #: Whether the items of a group must end in order, and one that does not succeed holds it.
+    ordered: bool = False
 
 
 class Recorded(NamedTuple):
@@ -323,6 +355,14 @@ class Retried(NamedTuple):
     merged: int = 0
 
 
+class HeldGroup(NamedTuple):
+    """An ordered group that waits until someone retries or discards this failed item."""
+
+    queue: str
+    group: str
+    item_id: int
+
+
 class Totals(NamedTuple):
     """How many outcomes of each kind runners have recorded in some span of time."""
 
@@ -342,6 +382,7 @@ class QueueCounts(msgspec.Struct):
     done: int = 0
     cancelled: int = 0
     expired: int = 0
+    held_groups: int = 0
 
     @property
     def queued(self) -> int:

@@ -103,8 +103,9 @@ class SubclassBackend(Backend):
                     if not result.items:  # The lease began at the end of a long poll.
                         result.asked_at = monotonic()
                     number = self._hold(result.token, item)
+                    attempts = item.attempts - 1
                     result.items.append(
-                        ClaimedItem(number, b"", item.attempts - 1, 0, 0, item.key, 0, item)
+                        ClaimedItem(number, b"", attempts, 0, 0, item.key, 0, original=item)
                     )
             result.more = len(result.items) == request.limit
             if not result.items and result.asked_at < self._paused_until:

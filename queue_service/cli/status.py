@@ -11,6 +11,7 @@ from queue_service.cli.app import Locator
 from queue_service.cli.common import FAILED, UNREACHABLE, duration, json_option, options, with_app
 from queue_service.cli.output import complain, plain, print_json, print_table, say, shown
 from queue_service.operations.health_checks import DEFAULT_LIMIT
+from queue_service.operations.wording import counted
 
 _limit_option = partial(
     click.option,
@@ -64,7 +65,7 @@ def status(locator: Locator, as_json: bool) -> int:
 @json_option
 @with_app
 def health(locator: Locator, max_silence: float, max_wait: float, as_json: bool) -> int:
-    """Exit with 1 if cron is silent, a hook is overdue or failing, or a backlog is ageing."""
+    """Exit with 1 if cron is silent, a hook is late or failing, a group is held, or items age."""
     found = operations.health(
         locator.service(), max_silence=max_silence, max_wait=max_wait, has_app=locator.has_app
     )
@@ -78,6 +79,7 @@ def health(locator: Locator, max_silence: float, max_wait: float, as_json: bool)
 def _note(queue: operations.QueueStatus) -> str:
     until = f" until {shown(queue.paused_until)}" if queue.paused_until else ""
     notes = {f"paused{until}": queue.paused, "no worker": queue.missing_worker}
+    notes[counted(queue.held_groups, "held group")] = bool(queue.held_groups)
     return ", ".join(note for note, holds in notes.items() if holds)
 
 

@@ -1,11 +1,12 @@
-"""What needs an operator: silent runs, hooks that are late or failing, and ageing backlogs."""
+"""What needs an operator: silent runs, late or failing hooks, held groups and old backlogs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
-from queue_service.operations.overview import Status, status
+from queue_service.operations.overview import Status, held_groups, status
+from queue_service.operations.wording import counted
 from queue_service.service import QueueService
 from queue_service.times import Duration, from_stamp, seconds, spoken
 from queue_service.tracebacks import headline
@@ -14,11 +15,20 @@ from queue_service.tracebacks import headline
 DEFAULT_LIMIT = timedelta(minutes=90)
 #: Without the app, a failure this old may be that of a hook which has since been removed.
 _FORGOTTEN_AFTER = timedelta(days=1)
+_GROUPS_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Problem:
-    kind: Literal["silent", "hook-overdue", "hook-failing", "backlog", "stranded", "unreachable"]
+    kind: Literal[
+        "silent",
+        "hook-overdue",
+        "hook-failing",
+        "backlog",
+        "held-groups",
+        "stranded",
+        "unreachable",
+    ]
     #: The name of the command, hook or queue.
     subject: str
     message: str
@@ -53,6 +63,7 @@ def health(
             for name, error in errors.items()
             if error is not None
         ),
+        *_held(service, seen),
         *_backlogs(seen, wait),
     ]
     return Health(not problems, problems, seen)
@@ -86,6 +97,19 @@ def _overdue(service: QueueService, seen: Status, limit: timedelta) -> Iterator[
             yield Problem("hook-overdue", hook.name, message)
 
 
+def _held(service: QueueService, seen: Status) -> Iterator[Problem]:
+    for queue in (queue for queue in seen.queues if queue.held_groups):
+        first = held_groups(service, queue.name, _GROUPS_NAMED)
+        named = ", ".join(f"{each.group!r} by item {each.item_id}" for each in first)
+        yield Problem(
+            "held-groups",
+            queue.name,
+            f"The queue {queue.name!r} has {counted(queue.held_groups, 'group')} held by a failed"
+            f" item: {named}{', ...' * (queue.held_groups > len(first))}. To let a group go on,"
+            " retry or delete its item.",
+        )
+
+
 def _backlogs(seen: Status, limit: timedelta) -> Iterator[Problem]:
     for queue in seen.queues:
         if queue.oldest_wait is None or queue.oldest_wait <= limit:
@@ -94,6 +118,8 @@ def _backlogs(seen: Status, limit: timedelta) -> Iterator[Problem]:
             cause = "It has no worker."
         elif queue.paused:
             cause = "It is paused."
+        elif queue.held_groups:
+            cause = "Some may be in its held groups."
         elif queue.processed_per_minute or queue.leased:
             cause = "Its runners are behind."
         else:

@@ -5,7 +5,14 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from queue_service.backends.base import Backend
-from queue_service.backends.records import HOOK_QUEUES, KEPT_MINUTES, RESERVED, QueueCounts, Totals
+from queue_service.backends.records import (
+    HOOK_QUEUES,
+    KEPT_MINUTES,
+    RESERVED,
+    HeldGroup,
+    QueueCounts,
+    Totals,
+)
 from queue_service.errors import DatabaseUnavailable, NotFoundError
 from queue_service.queues.item import Stats
 from queue_service.queues.names import check_integer, matching
@@ -136,6 +143,11 @@ def queue_status(service: QueueService, name: str, *, has_app: bool = True) -> Q
     """One queue's part of `status`, without counting the others."""
     queue = service.queue(name)
     return _Reading(queue.backend, name).status(service, queue, has_app)
+
+
+def held_groups(service: QueueService, queue: str, limit: int = 50) -> list[HeldGroup]:
+    """The ordered groups of a queue that wait for a failed item, oldest item first."""
+    return service.queue(queue).backend.held_groups(queue, check_integer(limit, "limit", 0))
 
 
 def throughput(

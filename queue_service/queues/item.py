@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
 
 from queue_service.backends.records import (
     FOREVER,
@@ -32,6 +32,11 @@ class Lease(Protocol):
     def report(self, item_id: int, progress: Progress) -> None: ...
 
     def is_cancelled(self, item_id: int) -> bool: ...
+
+
+@runtime_checkable
+class ChunkLease(Lease, Protocol):
+    def reject(self, item_id: int, error: BaseException) -> None: ...
 
 
 def checked_progress(progress: float, message: object) -> Progress:
@@ -73,6 +78,16 @@ class Item(Generic[T]):
         if self.lease is None:
             raise UsageError("This item is not leased from a backend that supports item.report.")
         self.lease.report(self.item_id, checked_progress(progress, message))
+
+    def reject(self, error: BaseException) -> None:
+        """In a chunk, give this item the outcome of having raised `error`. No write is undone."""
+        if not isinstance(self.lease, ChunkLease):
+            raise UsageError("item.reject is for the items of a chunk. Raise the error instead.")
+        if isinstance(error, type) and issubclass(error, BaseException):
+            error = error()
+        if not isinstance(error, BaseException):
+            raise UsageError(f"error is {error!r:.80}: give an exception, such as Fail(reason).")
+        self.lease.reject(self.item_id, error)
 
     @classmethod
     def of(
@@ -187,6 +202,8 @@ class Stats:
     done: int = 0
     cancelled: int = 0
     expired: int = 0
+    #: The ordered groups that wait until someone retries or discards a failed item.
+    held_groups: int = 0
 
     @classmethod
     def of(cls, counts: QueueCounts, now: int) -> Self:
@@ -199,6 +216,7 @@ class Stats:
             done=counts.done,
             cancelled=counts.cancelled,
             expired=counts.expired,
+            held_groups=counts.held_groups,
         )
 
 

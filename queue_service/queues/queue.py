@@ -97,6 +97,8 @@ class Queue(Generic[T]):
     def create_item(self, data: T, **options: Unpack[ItemOptions]) -> int | None:
         """Add an item and return its id, or None if it was merged with one that has its `key`."""
         payload, connection = self.codec.encode(data), options.get("connection")
+        if options.get("group") is None and self._worker.limits.ordered:
+            raise self._needs_group()
         if not options:
             return self._settings.backend_of(self.name).add_ready(self.name, payload, 0, None)
         backend, placement = self._check(options)
@@ -111,6 +113,8 @@ class Queue(Generic[T]):
         """Add all of `items` or none, and return how many were not merged by their key."""
         (backend, placement), connection = self._check(options), options.get("connection")
         with Spool(items, self.codec, options.get("key"), options.get("group"), placement) as new:
+            if new.has_ungrouped and self._worker.limits.ordered:
+                raise self._needs_group()
             return backend.add(self.name, new, placement, connection).number if new else 0
 
     def cancel_item(
@@ -197,7 +201,9 @@ class Queue(Generic[T]):
         backend, (limits, keep, _) = self.backend, self._worker
         claimed: list[Item[T]] = []
         while wanted := min(limit - len(claimed), IDS_AT_ONCE):
-            request = ClaimRequest(self.name, wanted, lambda _: length, limits, True, keep=keep)
+            request = ClaimRequest(
+                self.name, wanted, lambda _: length, limits, by_hand=True, keep=keep
+            )
             result = backend.claim(request)
             token, lease = result.token, ManualLease(backend, self.name, result.token)
             for item in result.items:
@@ -205,7 +211,7 @@ class Queue(Generic[T]):
                     data = self.codec.decode(item.payload)
                 except PayloadError as error:
                     failure = Outcome(Action.FAIL, None, storable(str(error)), item.attempts + 1)
-                    backend.record([Change(self.name, token, [item.id], failure, by_hand=True)])
+                    self._record_by_hand(token, item.id, failure)
                 else:
                     claimed.append(Item.of(item, data, self.name, token, result.expire, lease))
             if not result.more:
@@ -301,12 +307,23 @@ class Queue(Generic[T]):
         item = self.get_item(item_id)
         return item if item.ended else None
 
+    def _needs_group(self) -> UsageError:
+        return UsageError(
+            f"The worker of {self.name!r} is ordered, so each of its items needs a group. Give"
+            " group=. To keep the whole queue in order, give all items the same one."
+        )
+
     def _unfinished(self, item_id: int) -> TimeoutError:
         return TimeoutError(f"Item {item_id} of {self.name!r} has not ended yet.")
 
     def _record(self, item: Item[T], outcome: Outcome) -> bool:
-        token, keep = _claimed(item).token, self._worker.keep
-        change = Change(self.name, token, [item.item_id], outcome, by_hand=True, keep=keep)
+        return self._record_by_hand(_claimed(item).token, item.item_id, outcome)
+
+    def _record_by_hand(self, token: int, item_id: int, outcome: Outcome) -> bool:
+        limits, keep, _ = self._worker
+        change = Change(
+            self.name, token, [item_id], outcome, by_hand=True, keep=keep, ordered=limits.ordered
+        )
         return bool(self.backend.record([change])[0].applied)
 
     def _failed_ids(self, given: Sequence[int], most: int | None = None) -> Iterator[list[int]]:

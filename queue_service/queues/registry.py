@@ -9,6 +9,7 @@ from queue_service.backends.base import Backend, Feature
 from queue_service.backends.records import LARGEST_PAYLOAD
 from queue_service.backends.subclass import SubclassBackend
 from queue_service.errors import SetupError, UsageError
+from queue_service.queues.chunk_types import element_type
 from queue_service.queues.functions import TRANSACTIONAL, Function, examine
 from queue_service.queues.names import check_integer, check_name, matching
 from queue_service.queues.payloads import Codec
@@ -25,6 +26,7 @@ from queue_service.times import UNITS
 
 _CLAIM_METHODS = ("claim_item", "claim_items", "delete_item", "release_item", "extend_lease")
 _SUPPLIED = ("item", *TRANSACTIONAL)
+_FOR_CHUNKS = ("items", *TRANSACTIONAL)
 _NO_WORKER = WorkerSettings()
 
 
@@ -96,14 +98,17 @@ class Registry:
         self, name: str, call: Callable[..., Any], options: WorkerOptions
     ) -> WorkerFunction[Any]:
         call = call.__wrapped__ if isinstance(call, WorkerFunction) else call
-        function = examine(call, _SUPPLIED, takes_data=True)
-        codec = Codec(function.data_type, self._max_payload)
+        function = examine(call, _FOR_CHUNKS if options.chunk_size else _SUPPLIED, takes_data=True)
+        kind = element_type(function) if options.chunk_size else function.data_type
+        codec = Codec(kind, self._max_payload)
         return WorkerFunction(call, self._add(name, function, codec, options))
 
     def add_task(
         self, name: str | None, call: Callable[..., Any], keywords: WorkerKeywords
     ) -> Task[...]:
         call = call.__wrapped__ if isinstance(call, Task) else call
+        if "chunk_size" in keywords:
+            raise UsageError("A task cannot take chunks. Use @service.worker(name, chunk_size=).")
         function = Function(call, _SUPPLIED, takes_data=False)
         name = check_name(function.name if name is None else name, "The task's name")
         can_keep = Feature.KEEP in self.backend_of(name).features and not self._claims_itself(name)
@@ -135,6 +140,8 @@ class Registry:
             Feature.CONCURRENCY: options.limits.concurrency,
             Feature.RATE_LIMIT: options.limits.rate,
             Feature.KEEP: options.keep,
+            Feature.GROUP: options.limits.per_group,
+            Feature.CHUNK: options.chunk_size,
         }
         for feature in filter(needs.get, needs):
             worker.backend.require(feature, name)

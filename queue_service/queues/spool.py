@@ -44,6 +44,8 @@ class Spool:
         self._pieces = _pieces(iter(items), codec, key, group, placement)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._lengths: list[int] = []
+        #: Whether any of the items has no group.
+        self.has_ungrouped = False
 
     def __enter__(self) -> Self:
         try:
@@ -66,6 +68,7 @@ class Spool:
             yield NewItems(*msgspec.msgpack.decode(self._file.read(length)))
 
     def _write(self, piece: NewItems) -> int:
+        self.has_ungrouped |= not piece.groups
         try:
             length = self._file.write(msgspec.msgpack.encode(piece))
             self._file.flush()

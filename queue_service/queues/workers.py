@@ -21,6 +21,7 @@ T = TypeVar("T")
 Backoff = Duration | Callable[[int], Duration]
 Around = Callable[[Item[Any]], AbstractContextManager[Any]]
 
+LARGEST_CHUNK = 10_000
 _LONGEST_BACKOFF = 3600.0
 #: An item starts a moment after its claim. A span this much longer absorbs the difference.
 _START_JITTER = 0.025
@@ -45,6 +46,8 @@ class WorkerKeywords(HookKeywords, total=False):
     concurrency: int | None
     rate_limit: str | None
     keep: Duration
+    group_concurrency: int | None
+    ordered: bool
 
 
 class WorkerOptions:
@@ -60,6 +63,10 @@ class WorkerOptions:
         concurrency: int | None = None,
         rate_limit: str | None = None,
         keep: Duration = 0,
+        group_concurrency: int | None = None,
+        ordered: bool = False,
+        chunk_size: int | None = None,
+        max_wait: Duration = 0,
     ) -> None:
         self.lease_time = seconds(lease_time, "lease_time", positive=True)
         self.timeout = seconds(timeout, "timeout", positive=True)
@@ -71,7 +78,14 @@ class WorkerOptions:
         self.limits = Limits(
             None if concurrency is None else check_integer(concurrency, "concurrency", 1),
             None if rate_limit is None else _parse_rate(rate_limit),
+            _leases_per_group(group_concurrency, ordered),
+            bool(ordered),
         )
+        self.max_wait, self.chunk_size = seconds(max_wait, "max_wait"), chunk_size
+        if chunk_size is not None:
+            check_integer(chunk_size, "chunk_size", 1, LARGEST_CHUNK)
+        elif self.max_wait:
+            raise UsageError("max_wait is how long a chunk may take to fill. Give chunk_size too.")
 
     def delay_after(self, attempt: int) -> float:
         if callable(self._backoff):
@@ -107,6 +121,17 @@ class WorkerFunction(Generic[T]):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.__wrapped__(*arguments, **keywords)
+
+
+def _leases_per_group(group_concurrency: int | None, ordered: bool) -> int | None:
+    if group_concurrency is None:
+        return 1 if ordered else None
+    if check_integer(group_concurrency, "group_concurrency", 1) > 1 and ordered:
+        raise UsageError(
+            f"ordered=True runs one item of a group at a time, so group_concurrency cannot be"
+            f" {group_concurrency}. Give one of them."
+        )
+    return group_concurrency
 
 
 def _parse_rate(text: str) -> Rate:

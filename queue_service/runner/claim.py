@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 
 from queue_service.backends.base import Backend, Feature, WorkerTransaction
 from queue_service.backends.records import (
+    NOT_STARTED,
     Action,
     ClaimedItem,
     ClaimResult,
@@ -41,6 +42,7 @@ _SLOW = 0.25
 CANCEL_TIME = 1.0
 #: A change to an item that another transaction has locked is tried again after this many seconds.
 RETRY_LOCKED = 0.1
+_SUCCESSES = (Action.DONE, Action.COMMITTED)
 
 
 class ServedQueue(NamedTuple):
@@ -64,8 +66,8 @@ class PendingWrites:
     #: The items that never started, and are given back.
     unstarted: list[ClaimedItem]
     duration: float
-    #: The item that is still running, and the seconds for which its lease is to be renewed.
-    running: ClaimedItem | None = None
+    #: What is still running, and the seconds for which its lease is to be renewed.
+    running: list[ClaimedItem] = field(default_factory=list)
     lease_time: float = 0
     is_final: bool = True
     #: The latest reports of any of these items, by id.
@@ -136,6 +138,21 @@ class SlotClaim:
 
     def start_each(self) -> Iterator[ClaimedItem]:
         """Yield items for as long as they may start. The slot adds the outcome of each."""
+        items = self._start_each()
+        return self._keeping_order(items) if self.queue.options.limits.ordered else items
+
+    def _keeping_order(self, items: Iterator[ClaimedItem]) -> Iterator[ClaimedItem]:
+        """After an item that did not succeed, the rest of its group are given back."""
+        stopped = None
+        for item in items:
+            if stopped and item.group == stopped:
+                self.outcomes.append(NOT_STARTED)
+                continue
+            yield item
+            if self.outcomes[-1].action not in _SUCCESSES:
+                stopped = item.group
+
+    def _start_each(self) -> Iterator[ClaimedItem]:
         status, table, take = self._status, self.table, self._unstarted.popleft
         now = self._began = monotonic()
         end = min(self._start_by, now + CLAIM_TIME)
@@ -174,6 +191,9 @@ class SlotClaim:
     def last_report(self, item_id: int) -> Progress | None:
         report = self._reports.get(item_id)
         return report and (report[0], storable(report[1]))
+
+    def reports(self) -> dict[int, Progress]:
+        return {n: report for n in list(self._reports) if (report := self.last_report(n))}
 
     def is_cancelled(self, item_id: int) -> bool:
         return item_id in self._unwanted
@@ -244,11 +264,18 @@ class SlotClaim:
         report_at = self._report_at if self._has_new_report and not self.is_unleased else inf
         return 0 if gives_up_lease else min(self._write_at, report_at)
 
+    @property
+    def running_ids(self) -> list[int]:
+        """The id of the running item, or those of the running chunk."""
+        item_id = self.item_id
+        return self._items[0].ids if item_id == self._items[0].id else [item_id] * bool(item_id)
+
     def note_unwanted(self, item_id: int, *, cancelled: bool) -> None:
-        """The running item was cancelled, or is no longer ours."""
+        """A running item was cancelled, or is no longer ours. A chunk stops only if all were."""
         if item_id not in self._unwanted:
             self._unwanted.add(item_id)
-            if cancelled and self._task and self.item_id == item_id:
+            running = self.running_ids
+            if cancelled and self._task and running and self._unwanted.issuperset(running):
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     def pending_writes(self, *, is_final: bool) -> PendingWrites:
@@ -270,11 +297,7 @@ class SlotClaim:
             self._items[self._started_count : self._returned_from],
             monotonic() - self._began,
             is_final=is_final,
-            reports={
-                item_id: report
-                for item_id in list(self._reports)
-                if (report := self.last_report(item_id))
-            },
+            reports=self.reports() if self._reports else {},
         )
         if is_final:
             if cause and pending.items and pending.outcomes[-1].action is not Action.COMMITTED:
@@ -286,7 +309,7 @@ class SlotClaim:
                 pending.outcomes.append(interrupted(options, item, cause))
                 self.is_unleased = True
             else:
-                pending.running, pending.lease_time = item, self._status.lease_time
+                pending.running, pending.lease_time = [item], self._status.lease_time
         return pending
 
     def written(self, pending: PendingWrites, *, renewed_at: float | None, is_locked: bool) -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from queue_service.backends.records import (
     CLAIM_BYTES,
+    NOT_STARTED,
     Action,
     ClaimedItem,
     ClaimResult,
@@ -54,6 +55,10 @@ class QueueSpec(NamedTuple):
     counted: bool = True
     #: Queues whose workers are the same code have the same value, and share a measured speed.
     code: Hashable = None
+    #: If set, each claim is one chunk of up to so many items, for one slot.
+    chunk_size: int | None = None
+    #: Whether it limits the leases of each group, so that the end of one may allow another.
+    limits_groups: bool = False
 
 
 class Grant(NamedTuple):
@@ -142,6 +147,8 @@ class Dispatcher:
             for place, queue in enumerate(queues):
                 slots = 1 if pool is Pool.HOOKS else ceil(free / (len(queues) - place))
                 limit = min(slots * self._claim_size(queue), max(LARGEST_CLAIM, slots))
+                if queue.spec.chunk_size:
+                    slots, limit = 1, queue.spec.chunk_size
                 if pool is not Pool.HOOKS:
                     limit = int(min(limit, items_left))
                     items_left -= limit if queue.spec.counted else 0
@@ -196,7 +203,7 @@ class Dispatcher:
         """Take note of a claim that was sent at `began`, and split its items among the slots."""
         queue, items, now = self._queues[grant.queue], result.items, self._clock()
         size = max(ceil(len(items) / grant.slots), self._claim_size(queue) if result.more else 1)
-        shares = [items[start : start + size] for start in range(0, len(items), size)]
+        shares = _shares(items, len(items) if queue.spec.chunk_size else size, queue.spec)
         queue.may_have_items, queue.drained = result.more, not result.more
         self._note_suspect(queue, result, now)
         if items:
@@ -217,6 +224,9 @@ class Dispatcher:
         queue.busy_slots -= 1
         if not queue.busy_slots:
             queue.spent += now - queue.busy_since
+        if queue.spec.limits_groups:
+            queue.may_have_items = True
+            outcomes = [outcome for outcome in outcomes if outcome is not NOT_STARTED]
         if not outcomes:
             return
         # It aims a little low, so that few items are claimed only to be given back.
@@ -334,6 +344,19 @@ class Dispatcher:
             queue.spent += length
         else:
             queue.spent = inf
+
+
+def _shares(items: list[ClaimedItem], size: int, spec: QueueSpec) -> list[list[ClaimedItem]]:
+    """If groups are limited, the consecutive items of one are a single lease, for a single slot."""
+    shares, start = [], 0
+    while start < len(items):
+        stop = start + size
+        group = spec.limits_groups and stop < len(items) and items[stop - 1].group
+        while group and stop < len(items) and items[stop].group == group:
+            stop += 1
+        shares.append(items[start:stop])
+        start = stop
+    return shares
 
 
 def _is_again(outcome: Outcome) -> bool:

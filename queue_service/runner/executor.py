@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from subprocess import CalledProcessError
 from time import monotonic, sleep
 from typing import Any
@@ -20,6 +21,7 @@ from queue_service.backends.records import (
     Action,
     Change,
     ClaimedItem,
+    FannedOut,
     Outcome,
     Suspicion,
 )
@@ -31,7 +33,7 @@ from queue_service.queues.results import encode_result
 from queue_service.queues.workers import Around, Worker
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user, call_user
-from queue_service.runner.claim import ServedQueue, SlotClaim
+from queue_service.runner.claim import PendingWrites, ServedQueue, SlotClaim
 from queue_service.runner.dispatcher import LARGEST_CLAIM, Pool, QueueSpec
 from queue_service.runner.report import Report
 from queue_service.runner.retries import killed_its_process, retry_or_fail
@@ -46,6 +48,8 @@ class Executor(ABC):
 
     #: If set, the only item of the queue that it runs.
     item_id: int | None = None
+    #: If set, it runs only the items that this batch has fanned out.
+    batch: FannedOut | None = None
 
     def __init__(self, queue: ServedQueue, spec: QueueSpec) -> None:
         self.queue, self.spec = queue, spec
@@ -58,7 +62,7 @@ class Executor(ABC):
             on_main_thread = threading.current_thread() is threading.main_thread()
             if type(error) is KeyboardInterrupt and on_main_thread and not claim.table.supervised:
                 raise
-            return self._outcome_of(error, claim, item)
+            return self.outcome_of(error, claim, item)
 
     async def execute_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         try:
@@ -66,7 +70,7 @@ class Executor(ABC):
                 return self._after_crash(item)
             return await self.call_async(claim, item)
         except BaseException as error:
-            return self._outcome_of(error, claim, item)
+            return self.outcome_of(error, claim, item)
 
     @abstractmethod
     def call(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
@@ -83,6 +87,14 @@ class Executor(ABC):
     def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
         """Add to the run's report that these items had this outcome."""
 
+    def calls_for(self, items: list[ClaimedItem]) -> list[ClaimedItem]:
+        """What a slot is given for these items. It makes one call for each."""
+        return items
+
+    def for_each_item(self, pending: PendingWrites) -> PendingWrites:
+        """Turn what became of those calls into what becomes of the items."""
+        return pending
+
     def lease_time(self, payload: bytes) -> float:
         return self.queue.options.lease_time
 
@@ -92,28 +104,32 @@ class Executor(ABC):
         """Call it, in one transaction with the item's end if it declares a session."""
         if not function.transactional:
             return self.done(call_user(function.call, *args, **kwargs))
-        name, backend, options, _ = self.queue
+        backend = self.queue.backend
         with claim.begin(item.id, function.transaction_kind(backend)) as transaction:
             kwargs |= function.transaction_arguments(transaction)
             done = self.done(call_user(function.call, *args, **kwargs))
-            results = {item.id: done.result} if done.result else {}
-            changes = [
-                Change(name, claim.token, [item.id], DONE, keep=options.keep, results=results)
-            ]
-            if options.keep and (report := claim.last_report(item.id)):
-                changes.insert(
-                    0, changes[0]._replace(outcome=Outcome(Action.REPORT, progress=report))
-                )
             # An item that wrote nothing ends with the other quick items, which saves a commit.
-            if not backend.commit(transaction, changes):
+            if not backend.commit(transaction, self.changes_at_commit(claim, item, done)):
                 return done
             claim.committed_id = item.id
             return COMMITTED
 
+    def changes_at_commit(self, claim: SlotClaim, item: ClaimedItem, done: Outcome) -> list[Change]:
+        """What is stored together with the writes of a function that has returned."""
+        name, _, options, _ = self.queue
+        keep, ordered = options.keep, options.limits.ordered
+        results = {item.id: done.result} if done.result else {}
+        end = Change(
+            name, claim.token, [item.id], DONE, keep=keep, results=results, ordered=ordered
+        )
+        if keep and (report := claim.last_report(item.id)):
+            return [end._replace(outcome=Outcome(Action.REPORT, progress=report)), end]
+        return [end]
+
     def _after_crash(self, item: ClaimedItem) -> Outcome:
         return killed_its_process(self.queue.options, item, "ended or lost its lease")
 
-    def _outcome_of(self, error: BaseException, claim: SlotClaim, item: ClaimedItem) -> Outcome:
+    def outcome_of(self, error: BaseException, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         kind: Any = type(error)  # An exception's own attributes, even `__class__`, may raise.
         was_interrupted = issubclass(kind, asyncio.CancelledError) and claim.is_cancelled(item.id)
         if was_interrupted or issubclass(kind, ItemCancelled):
@@ -151,6 +167,7 @@ def _await_own_signal(claim: SlotClaim, error: Any) -> None:
 
 
 _DIED = int(Suspicion.DIED_ALONE)
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class WorkerExecutor(Executor):
@@ -158,36 +175,37 @@ class WorkerExecutor(Executor):
         name, function, options = worker.queue.name, worker.function, worker.options
         pool = Pool.TASKS if function.is_async else Pool.THREADS
         # A limit counts leases, so such a queue claims only the items that start at once.
-        largest = 1 if any(options.limits) or worker.adapter else LARGEST_CLAIM
+        is_limited = options.limits.concurrency or options.limits.rate
+        largest = 1 if is_limited or worker.adapter else LARGEST_CLAIM
+        spec = QueueSpec(name, pool, options.budget, largest, code=function.identity)
         super().__init__(
             ServedQueue(name, worker.backend, options, function.is_async),
-            QueueSpec(name, pool, options.budget, largest, code=function.identity),
+            spec._replace(
+                chunk_size=options.chunk_size, limits_groups=bool(options.limits.per_group)
+            ),
         )
         self._function, self._around, self._around_calls = function, around, around_calls
-        self._is_plain = not (function.wants or around or around_calls)
+        self._is_plain = not (function.wants or around or around_calls or options.chunk_size)
         self._decode, self._results = worker.queue.codec.decode, worker.settings.results
         self._parse, self._call = worker.queue.codec.parse, function.call
         #: A task's data is its keyword arguments.
         self._is_task = function.data_parameter is None
 
     def call(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
+        if not self._is_plain:
+            with self.arguments(claim, item) as (args, kwargs):
+                return self.call_function(self._function, claim, item, *args, **kwargs)
         try:
             data = self._parse(item.payload)
         except Exception:  # This slower way explains the error, and serves a subclass's items.
             data = self._data(item)
-        if self._is_plain:
-            result = call_user(self._call, **data) if self._is_task else call_user(self._call, data)
-            return DONE if result is None else self.done(result)
-        with self._around_item(claim, item, data) as supplied:
-            args, kwargs = ((), data | supplied) if self._is_task else ((data,), supplied)
-            return self.call_function(self._function, claim, item, *args, **kwargs)
+        result = call_user(self._call, **data) if self._is_task else call_user(self._call, data)
+        return DONE if result is None else self.done(result)
 
     async def call_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         if self._function.transactional:
             return await greenlets.run_sync(self.call, claim, item)
-        data = self._data(item)
-        with self._around_item(claim, item, data) as supplied:
-            args, kwargs = ((), data | supplied) if self._is_task else ((data,), supplied)
+        with self.arguments(claim, item) as (args, kwargs):
             return self.done(await await_user(self._function.call, *args, **kwargs))
 
     def done(self, result: Any) -> Outcome:
@@ -199,10 +217,11 @@ class WorkerExecutor(Executor):
         if outcome.action in (Action.DONE, Action.COMMITTED):
             report.add(Report(processed=len(items)))
         elif outcome.action is Action.RETRY:
-            report.add(Report(retried=1))
+            report.add(Report(retried=len(items)))
         elif outcome.action is Action.FAIL:
-            problem = f"{self.queue.name!r} item {items[0].id} failed: {headline(outcome.error)}"
-            report.add(Report(failed=1, problems=[problem]))
+            name, cause = self.queue.name, headline(outcome.error)
+            problems = [f"{name!r} item {item.id} failed: {cause}" for item in items]
+            report.add(Report(failed=len(items), problems=problems))
 
     def _data(self, item: ClaimedItem) -> Any:
         try:
@@ -211,20 +230,24 @@ class WorkerExecutor(Executor):
             raise Fail(error) from None
 
     @contextmanager
-    def _around_item(
-        self, claim: SlotClaim, item: ClaimedItem, data: Any
-    ) -> Iterator[dict[str, Any]]:
-        """Enter the app's context managers, and yield `item` if the worker wants it."""
-        wants_item = "item" in self._function.wants
+    def arguments(self, claim: SlotClaim, item: ClaimedItem) -> Iterator[Arguments]:
+        """Yield the worker's arguments, within the app's context managers."""
+        data, wants_item = self._data(item), "item" in self._function.wants
+        args, kwargs = ((), data) if self._is_task else ((data,), {})
         if not (self._around or self._around_calls or wants_item):
-            yield {}
+            yield args, kwargs
             return
         public = item.original or Item.of(
             item, data, self.queue.name, claim.token, claim.expire, claim
         )
-        with self._around_calls.held(lambda: claim.committed_id == item.id), ExitStack() as stack:
-            for around in self._around:
-                stack.enter_context(around(public))
-            yield {"item": public} if wants_item else {}
+        with self.around(claim, item, [public]):
+            yield args, kwargs | {"item": public} if wants_item else kwargs
+
+    @contextmanager
+    def around(self, claim: SlotClaim, call: ClaimedItem, items: list[Item[Any]]) -> Iterator[None]:
+        with self._around_calls.held(lambda: claim.committed_id == call.id), ExitStack() as stack:
+            for item, around in product(items, self._around):
+                stack.enter_context(around(item))
+            yield
             return
         raise UsageError("An around_item hook swallowed the worker's error. Raise it again.")

@@ -17,7 +17,7 @@ from time import monotonic
 from typing import Any
 
 from queue_service.backends.base import Backend
-from queue_service.backends.records import ClaimRequest, Recorded
+from queue_service.backends.records import NOT_STARTED, ClaimRequest, Recorded
 from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
 from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.runner import watchdog
@@ -199,11 +199,11 @@ class Runner:
         queues.check_at = monotonic() + CHECK_INTERVAL
         slow: dict[int, dict[int, SlotClaim]] = {}
         for claim in self._running():
-            item_id = claim.item_id
-            if claim.queue.name in queues.names and item_id and claim.running_for() > 0.05:
-                slow.setdefault(claim.token, {})[item_id] = claim
+            if claim.queue.name in queues.names and claim.running_for() > 0.05:
+                slow.setdefault(claim.token, {}).update(dict.fromkeys(claim.running_ids, claim))
         for token, claims in slow.items():
-            for item_id, cancelled in queues.backend.unwanted(token, list(claims)).items():
+            unwanted = queues.backend.unwanted(token, list(claims)) if claims else {}
+            for item_id, cancelled in unwanted.items():
                 claims[item_id].note_unwanted(item_id, cancelled=cancelled)
 
     def _record_and_claim(self, queues: _QueueSet, grants: list[Grant]) -> None:
@@ -213,10 +213,13 @@ class Runner:
             for claim, is_final in self._claims.items()
             if claim.queue.name in queues.names and (is_final or began >= claim.write_at)
         }
-        writes = list(due.values())
+        writes = [self._executors[each.queue.name].for_each_item(each) for each in due.values()]
         for name in self._orphans.keys() & queues.names.keys():
-            writes += recover(self._executors[name].queue, self._orphans[name])
-        retried = queues.postponed if began >= queues.retry_locked_at else []
+            writes += recover(self._executors[name], self._orphans[name])
+        # An ordered item's outcome is never stored without those before it.
+        tokens = {each.token for each in queues.postponed if each.queue.options.limits.ordered}
+        is_due = began >= queues.retry_locked_at or any(each.token in tokens for each in writes)
+        retried = queues.postponed if is_due else []
         if writes and queues.outage.is_lock:
             grants = []  # A lock on one queue must not hold up outcomes and renewals.
         if not (writes or retried or grants):
@@ -244,7 +247,8 @@ class Runner:
             shares = self._dispatcher.claimed(grant, result, began)
             end, table = self._dispatcher.budget_end(grant.queue), self._slot_table
             claims = [
-                SlotClaim(executor.queue, result, s, end, table, self._health) for s in shares
+                SlotClaim(executor.queue, result, executor.calls_for(s), end, table, self._health)
+                for s in shares
             ]
             self._claims |= dict.fromkeys(claims, False)
             if claims:
@@ -261,7 +265,8 @@ class Runner:
 
     def _request(self, grant: Grant) -> ClaimRequest:
         executor = self._executors[grant.queue]
-        here, limits = running_here(executor.queue), executor.queue.options.limits
+        here, options = running_here(executor.queue), executor.queue.options
+        limits = options.limits
         if limits.concurrency and (unleased := sum(claim.is_unleased for claim in here)):
             limits = limits._replace(concurrency=limits.concurrency - unleased)
         postponed = (each for queues in self._queue_sets for each in queues.postponed)
@@ -273,12 +278,16 @@ class Runner:
             grant.limit,
             executor.lease_time,
             limits,
+            grant.slots,
+            is_chunk=bool(options.chunk_size),
+            max_wait=options.max_wait if self._forever else 0,
+            batch=executor.batch,
             suspects=grant.suspects,
-            running=frozenset(claim.item_id for claim in here).union(finished),
+            running=frozenset(finished).union(*(claim.running_ids for claim in here)),
             item_id=executor.item_id,
             starts_turn=grant.starts_turn,
             resume_point=self._resume_points.get(grant.queue),
-            keep=executor.queue.options.keep,
+            keep=options.keep,
         )
 
     def _after_recording(
@@ -291,17 +300,19 @@ class Runner:
     ) -> None:
         renewals = recording.renewals(recorded)
         for claim, pending in due.items():
-            renewal = renewals[pending.running.id] if pending.running else Recorded(0)
+            renewal = renewals[pending.running[0].id] if pending.running else Recorded(0)
             renewed_at = began if renewal.applied else None
             claim.written(pending, renewed_at=renewed_at, is_locked=bool(renewal.locked))
-            if pending.unstarted:
-                self._dispatcher.returned(pending.queue.name, len(pending.unstarted))
+            returned = sum(len(item.ids) for item in pending.unstarted)
+            if returned := returned + pending.outcomes.count(NOT_STARTED):
+                self._dispatcher.returned(pending.queue.name, returned)
             if pending.is_final:
                 del self._claims[claim]
         report = recording.report(recorded, self._executors)
         for pending in writes:
             self._orphans.pop(name := pending.queue.name, None)
-            started = len(pending.items) * self._executors[name].spec.counted
+            started = len(pending.items) - pending.outcomes.count(NOT_STARTED)
+            started *= self._executors[name].spec.counted
             report.add(Report(started=started, spent={name: self._dispatcher.spent(name)}))
         self._report.add(report)
         self._send(report)

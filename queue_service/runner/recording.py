@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from queue_service.backends.records import (
     DONE,
     LOST,
+    NOT_STARTED,
     Action,
     Change,
     ClaimedItem,
@@ -21,7 +22,6 @@ from queue_service.runner.report import Report
 
 log = logging.getLogger("queue_service")
 
-_UNSTARTED = Outcome(Action.RELEASE)
 _LOGGED = {
     Action.DONE: (logging.DEBUG, "done"),
     Action.COMMITTED: (logging.DEBUG, "done"),
@@ -44,16 +44,16 @@ class Recording:
         self._groups: dict[tuple[int, Outcome], _Group] = {}
         self._results: dict[int, bytes] = {}
         for pending in writes:
-            for item in filter(None, [*pending.items, pending.running] if pending.reports else []):
+            for item in [*pending.items, *pending.running] if pending.reports else []:
                 if report := pending.reports.get(item.id):
                     self._add(pending, Outcome(Action.REPORT, progress=report), [item])
             if pending.outcomes.count(DONE) == len(pending.outcomes):
                 self._add(pending, DONE, pending.items)
             else:
                 self._add_each(pending)
-            self._add(pending, _UNSTARTED, pending.unstarted)
+            self._add(pending, NOT_STARTED, pending.unstarted)
             if pending.running:
-                self._add(pending, Outcome(Action.RENEW, pending.lease_time), [pending.running])
+                self._add(pending, Outcome(Action.RENEW, pending.lease_time), pending.running)
         self.changes = [self._change(*group) for group in self._groups.values()]
 
     def renewals(self, recorded: list[Recorded]) -> dict[int, Recorded]:
@@ -66,8 +66,10 @@ class Recording:
         later = []
         for (pending, outcome, items), answer in zip(self._groups.values(), recorded, strict=True):
             if answer.locked and outcome.action not in (Action.RENEW, Action.REPORT):
-                locked = [item for item in items if item.id in answer.locked]
-                outcomes = [replace(outcome, result=self._results.get(item.id)) for item in locked]
+                ids = set(answer.locked)
+                locked = [item for item in items if item.id in ids]
+                results = (self._results.get(item.id) for item in locked)
+                outcomes = [replace(outcome, result=r) if r else outcome for r in results]
                 later.append(
                     PendingWrites(
                         pending.queue, pending.token, locked, outcomes, [], pending.duration
@@ -82,9 +84,8 @@ class Recording:
             name, executor = pending.queue.name, executors[pending.queue.name]
             if answer.locked or answer.cancelled:
                 _log(name, [item for item in items if item.id in answer.cancelled], None)
-                items = [
-                    item for item in items if item.id not in (*answer.locked, *answer.cancelled)
-                ]
+                others = {*answer.locked, *answer.cancelled}
+                items = [item for item in items if item.id not in others]
             if outcome.action not in _LOGGED:
                 continue
             if answer.applied:
@@ -111,9 +112,8 @@ class Recording:
         name, _, options, _ = pending.queue
         ids, every = [item.id for item in items], self._results
         results = {n: every[n] for n in ids if n in every} if every and outcome is DONE else {}
-        return Change(
-            name, pending.token, ids, outcome, False, pending.duration, options.keep, results
-        )
+        about = pending.duration, options.keep, results, options.limits.ordered
+        return Change(name, pending.token, ids, outcome, False, *about)
 
 
 def _log(queue: str, items: list[ClaimedItem], outcome: Outcome | None) -> None:

@@ -1,12 +1,21 @@
 """What a supervisor tells a new runner, and how that one cleans up after a runner that died."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from queue_service.backends.records import ClaimedItem, Outcome, attempt_label
+from queue_service.backends.records import (
+    LAPSED,
+    NOT_STARTED,
+    RELEASED,
+    ClaimedItem,
+    Outcome,
+    attempt_label,
+)
 from queue_service.runner.claim import PendingWrites, ServedQueue
+from queue_service.runner.executor import Executor
 from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
 from queue_service.runner.retries import interrupted, killed_its_process
@@ -62,21 +71,38 @@ class Supervision:
         return replace(options, items_limit=max(0, options.items_limit - self.earlier.started))
 
 
-def recover(queue: ServedQueue, orphans: Sequence[OrphanedClaim]) -> list[PendingWrites]:
+def recover(executor: Executor, orphans: Sequence[OrphanedClaim]) -> list[PendingWrites]:
     """Give each item that was running its outcome, and give the other items back."""
-    writes = []
+    queue, writes = executor.queue, []
     for token in {orphan.status.token for orphan in orphans}:
         running = {o.status.item_id: o for o in orphans if o.status.token == token}
         for item_id in filter(None, running):
             queue.backend.terminate(attempt_label(token, item_id))
         lease_time = max(orphan.status.lease_time for orphan in running.values())
         held = queue.backend.held_items(queue.name, token, list(running), lease_time)
-        items = [item for item in held if item.id in running]
-        outcomes = [_outcome(queue, running[item.id], item) for item in items]
-        unstarted = [item for item in held if item.id not in running]
+        held = executor.calls_for(sorted(held, key=lambda item: item.id not in running))
+        outcomes = {n.id: _outcome(queue, running[n.id], n) for n in held if n.id in running}
+        if queue.options.limits.ordered:
+            outcomes |= _in_order(held, outcomes)
+        items = [item for item in held if item.id in outcomes]
+        unstarted = [item for item in held if item.id not in outcomes]
         duration = max(orphan.duration for orphan in running.values())
-        writes.append(PendingWrites(queue, token, items, outcomes, unstarted, duration))
+        pending = PendingWrites(
+            queue, token, items, [outcomes[item.id] for item in items], unstarted, duration
+        )
+        writes.append(executor.for_each_item(pending))
     return writes
+
+
+def _in_order(held: list[ClaimedItem], outcomes: Mapping[int, Outcome]) -> dict[int, Outcome]:
+    """Items may have run before one of their group, unrecorded. It must not get ahead of them."""
+    sizes = Counter(item.group for item in held if item.group)
+    by_group = {
+        item.group: NOT_STARTED if outcomes[item.id] is RELEASED else LAPSED
+        for item in held
+        if item.id in outcomes and sizes[item.group or 0] > 1
+    }
+    return {item.id: by_group[item.group] for item in held if item.group in by_group}
 
 
 def _outcome(queue: ServedQueue, orphan: OrphanedClaim, item: ClaimedItem) -> Outcome:

@@ -89,8 +89,9 @@ class Slots:
             if len(claim.outcomes) < started:  # Its task was cancelled before it began.
                 claim.outcomes.append(RELEASED)
             if item := next(items, None):
+                expected = len(claim.outcomes) + 1
                 task = asyncio.create_task(attempt(item), context=self._context.copy())
-                task.add_done_callback(lambda _: start_next(started + 1))
+                task.add_done_callback(lambda _: start_next(expected))
                 claim.use_task(task)
             else:
                 claim.finish()

@@ -21,6 +21,7 @@ from queue_service.backends.records import (
     ClaimResult,
     Filter,
     Found,
+    HeldGroup,
     Placement,
     QueueCounts,
     Recorded,
@@ -36,6 +37,7 @@ from queue_service.backends.sql import (
     failures,
     finding,
     finish,
+    groups,
     history,
     listings,
     queues,
@@ -164,18 +166,17 @@ class SQLBackend(Backend):
         return self.database.async_worker_transaction(timeout, label)
 
     def commit(self, transaction: SQLWorkerTransaction, changes: list[Change]) -> bool:
-        def end_item(tx: Transaction) -> None:
-            # Whoever has locked the item may be waiting for the worker's rows. If we waited in the
+        def end_items(tx: Transaction) -> None:
+            # Whoever has locked an item may be waiting for the worker's rows. If we waited in the
             # database too, it would see a deadlock, and might roll their transaction back.
-            give_up_at = monotonic() + _WAIT_FOR_CANCEL
-            while (
-                end := finish.record(tx, changes, wait=False)[-1]
-            ).locked and monotonic() < give_up_at:
+            give_up_at, left = monotonic() + _WAIT_FOR_CANCEL, changes
+            while left := _record_in_worker(tx, left):
+                if monotonic() > give_up_at:
+                    raise ItemCancelled
                 sleep(0.01)
-            if not end.applied:
-                raise ItemCancelled if end.cancelled or end.locked else LeaseLost
 
-        return transaction.commit(end_item, only_if_written=True)
+        # An ordered item's end must not be stored after that of the next, which may write.
+        return transaction.commit(end_items, only_if_written=not changes[-1].ordered)
 
     def terminate(self, label: int) -> None:
         self.database.terminate(label)
@@ -224,6 +225,9 @@ class SQLBackend(Backend):
         read = self.database.read if wanted.key or wanted.group else self._read_by_index
         return read(lambda tx: finding.find(tx, queues, wanted, limit))
 
+    def held_groups(self, queue: str, limit: int) -> list[HeldGroup]:
+        return self.database.read(lambda tx: groups.held(tx, queue, limit))
+
     def failed_ids(self, queue: str, after: int, limit: int) -> list[int]:
         return self.database.read(lambda tx: failures.next_ids(tx, queue, after, limit))
 
@@ -239,6 +243,7 @@ class SQLBackend(Backend):
             failed = {n for portion in failures.portions(tx, queue, ids) for n in portion}
             queued = [] if only_failed else [n for n in ids if n not in failed]
             kept = ended.discard(tx, queued) if queued else 0
+            groups.free(tx, list(failed))
             return kept + finish.end_items(tx, queued) + failures.discard(tx, queue, ids)
 
         return self._write_in_background(delete)
@@ -304,3 +309,16 @@ class SQLBackend(Backend):
     def _write_in_background(self, work: Callable[[Transaction], T]) -> T:
         self.database.yield_to_app()
         return self.database.write(work)
+
+
+def _record_in_worker(tx: Transaction, changes: list[Change]) -> list[Change]:
+    """Return the changes to those items that are locked for now."""
+    is_chunk, left = any(len(change.ids) > 1 for change in changes), []
+    recorded = finish.record(tx, changes, wait=False, expect_locks=is_chunk)
+    for change, (applied, cancelled, locked) in zip(changes, recorded, strict=True):
+        if cancelled:
+            raise ItemCancelled
+        if applied + len(locked) < len(change.ids):
+            raise LeaseLost
+        left += [change._replace(ids=list(locked))] if locked else []
+    return left

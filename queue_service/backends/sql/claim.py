@@ -1,7 +1,8 @@
 """The one claim path, for runners and for claims by hand.
 
 An item's `expire` is 0 while it is ready, and otherwise says when its lease or its delay ends. A
-claim makes due items ready, locks the first ready ones, and stamps them with a random token.
+claim makes due items ready, locks the first ready ones, and stamps them with a random token. If the
+queue has groups, `turns.py` says which items are the first.
 """
 
 from itertools import accumulate, starmap
@@ -15,11 +16,12 @@ from queue_service.backends.records import (
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
+    Limits,
     State,
     Suspects,
     new_token,
 )
-from queue_service.backends.sql import finish, limits, queues, tables
+from queue_service.backends.sql import finish, groups, limits, queues, tables
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -31,10 +33,16 @@ from queue_service.backends.sql.expressions import (
 )
 from queue_service.backends.sql.tables import items
 from queue_service.backends.sql.transaction import Transaction
+from queue_service.backends.sql.turns import Turns
 from queue_service.times import SECOND, micros
 
 #: One claim makes at most this many due items ready, so that no claim takes long.
 _MOST_DUE = 5000
+#: Cancelled and expired items mostly come in a row, so a claim that meets one looks at this many.
+_MOST_UNWANTED = 1000
+#: A chunk that waits to be filled is looked at again after this many seconds.
+_FILL_INTERVAL = 0.1
+_NO_LIMITS = Limits()
 #: Larger payloads are fetched in a second step, once it is known how many are wanted.
 _INLINE_BYTES = 16 * 1024
 #: While another transaction stays open, the index keeps the entries of deleted items, and claims
@@ -73,12 +81,19 @@ _FIELDS = select(
     _SIZE,
 )
 _LOCKED = _FIELDS.with_for_update(skip_locked=True)
+#: Only claims of chunks and of groups read these.
+_MORE_FIELDS = (_c.group_hash, _c.chunk_limit)
 _HEAD = using_index(
     _LOCKED.where(_IN_QUEUE, _c.expire == _ZERO).order_by(*_ORDER).limit(number("limit")),
     items,
     "qs_items_claim",
 )
 _AFTER_CURSOR = _HEAD.where(tuple_(*_ORDER) > tuple_(*map(number, _CURSOR_NAMES)))
+_OF_BATCH = _AFTER_CURSOR.where(_c.batch_id == number("batch"))
+_FOR_CHUNK = {each: each.add_columns(*_MORE_FIELDS) for each in (_HEAD, _AFTER_CURSOR, _OF_BATCH)}
+_CHOSEN = _LOCKED.add_columns(*_MORE_FIELDS).where(among(_c.id, "ids"))
+_CHOSEN = using_index(_CHOSEN.where(_c.expire + _ZERO <= _ZERO), items)
+_FIRST_DUE = using_index(select(func.min(_c.due)).where(among(_c.id, "ids")), items)
 _BY_ID = _LOCKED.where(_c.id == number("id"), _c.expire <= NOW)
 _CURSOR = select(*_ORDER).where(_c.id == number("id"))
 _PAYLOADS = select(_c.id, as_bytes(_c.data)).where(among(_c.id, "ids"))
@@ -89,12 +104,16 @@ _NOT_READY = using_index(
 _PAUSED = select(tables.queues.c.paused_until).where(tables.queues.c.name == bindparam("name"))
 # The bound stops PostgreSQL short of the dead index entries of all the leases that ended early.
 _ANY_DUE = _NOT_READY.where(_c.expire <= NOW).limit(_ONE)
-_STATE = select(NOW, _PAUSED.scalar_subquery(), _ANY_DUE.scalar_subquery())
-_STATE_WITHOUT_DUE = select(NOW, _PAUSED.scalar_subquery(), null())
-_DUE = _NOT_READY.where(_c.expire <= number("now")).limit(_MOST_DUE)
-_DUE = _DUE.with_for_update(skip_locked=True)
-_MAKE_READY = update_by_id(items).where(among(_c.id, "ids")).values(expire=_ZERO)
-_LEASE = _MAKE_READY.values(
+_t = tables.group_turns.c
+_ANY_TURN = select(_ONE).where(_t.queue == bindparam("name")).order_by(_t.precedence).limit(_ONE)
+_STATE = select(NOW, _PAUSED.scalar_subquery(), _ANY_TURN.scalar_subquery())
+_STATE_WITHOUT_DUE = _STATE.add_columns(null())
+_STATE = _STATE.add_columns(_ANY_DUE.scalar_subquery())
+_DUE = _NOT_READY.with_only_columns(_c.position, _c.id, _c.group_hash, _c.precedence, _c.token)
+_DUE = _DUE.where(_c.expire <= number("now")).limit(_MOST_DUE).with_for_update(skip_locked=True)
+_UPDATE = update_by_id(items).where(among(_c.id, "ids"))
+_MAKE_READY = _UPDATE.values(expire=func.coalesce(_c.group_hash, _ZERO))
+_LEASE = _UPDATE.values(
     token=number("holder"),
     expire=number("until"),
     fresh=func.nullif(_c.fresh, _ONE),
@@ -102,10 +121,14 @@ _LEASE = _MAKE_READY.values(
     suspect=number("isolated"),
     attempts=_c.attempts + number("attempt"),
 )
+#: The halved size is stored beforehand, so that it holds even if the chunk kills its process.
+_LEASE_CHUNK = _LEASE.values(chunk_limit=number("half"))
 
 _HELD = _c.token == number("holder")
 _HELD_IDS = select(_c.id).where(_IN_QUEUE, _c.expire.between(_ONE, NOW + number("length")), _HELD)
-_HELD_ITEMS = using_index(_FIELDS.where(among(_c.id, "ids"), _HELD), items)
+_HELD_ITEMS = using_index(
+    _FIELDS.add_columns(*_MORE_FIELDS).where(among(_c.id, "ids"), _HELD), items
+)
 
 
 class _ResumePoint(NamedTuple):
@@ -120,9 +143,11 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
     result, name = ClaimResult(), request.queue
     cursor, head_at, waited = request.resume_point or _ResumePoint()
     cursor = cursor if result.asked_at < head_at else None
-    if request.limits != (None, None):
+    if is_limited := request.limits != _NO_LIMITS:
         queues.lock(tx, name)
-    now, paused_until, due = tx.rows(_STATE_WITHOUT_DUE if cursor else _STATE, name=name)[0]
+    [(now, paused_until, has_turns, due)] = tx.rows(
+        _STATE_WITHOUT_DUE if cursor else _STATE, name=name
+    )
     if (paused_until or 0) > now:
         return ClaimResult(paused_for=(paused_until - now) / SECOND)
     if due is not None:
@@ -130,30 +155,31 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
             return ClaimResult(
                 wait=_RENEWAL_TIME, resume_point=_ResumePoint(waited_for_renewals=True)
             )
-        if ids := tx.column(_DUE, name=name, now=now):
-            tx.run(_MAKE_READY, ids=ids)
+        grouped = _make_ready(tx, request, now)
+        if grouped == _MOST_DUE and request.limits.per_group:
+            return ClaimResult(more=True)  # Those that are left would count as leases.
+        has_turns = has_turns or grouped
 
     limit, wait = limits.allowance(tx, request, now)
     if not limit:
-        return ClaimResult(
-            wait=wait if wait and tx.rows(_HEAD, name=name, limit=1, now=now) else None
-        )
+        has_items = wait and (has_turns or tx.rows(_HEAD, name=name, limit=1, now=now))
+        return ClaimResult(wait=wait if has_items else None)
+    if has_turns and not request.batch:
+        if not is_limited:
+            queues.lock(tx, name)
+        return _claim_by_turns(tx, request, limit, now)
     ready = _lock_ready(tx, request, limit, cursor, now)
-    all_flags = [item.flags for item in ready]
-    if any(all_flags) and _end_unwanted(tx, request, ready):
-        # Such items mostly come in a row, so many more are looked at than the request asked for.
-        _end_unwanted(tx, request, _lock_ready(tx, request, _MOST_DUE // 5, cursor, now))
+    if _end_unwanted(tx, request, ready):
+        _end_unwanted(tx, request, _lock_ready(tx, request, _MOST_UNWANTED, cursor, now))
         return ClaimResult(more=True)
     if not cursor and (took := monotonic() - result.asked_at) > _SLOW_SCAN:
         head_at = monotonic() + min(10 * took, 2)
-    _choose(ready, all_flags, request, result)
-    is_full = len(ready) == limit and not request.item_id
-    result.more = is_full or len(result.items) < len(ready) or bool(cursor)
+    result.more = (len(ready) == limit and not request.item_id) or bool(cursor)
+    _choose(tx, request, ready, result, now)
     if len(result.items) == limit > 1 and monotonic() < head_at:
         [row] = tx.rows(_CURSOR, id=ready[-1].id)
         result.resume_point = _ResumePoint(dict(zip(_CURSOR_NAMES, row, strict=True)), head_at)
-    if result.items:
-        _lease(tx, request, result, now)
+    _lease(tx, request, result, now)
     return result
 
 
@@ -166,12 +192,43 @@ def held_items(
     )
 
 
+def _make_ready(tx: Transaction, request: ClaimRequest, now: int) -> int:
+    """Make items ready whose lease or delay has ended. Return how many of them have a group."""
+    if rows := tx.rows(_DUE, name=request.queue, now=now):
+        tx.run(_MAKE_READY, ids=[row[1] for row in rows])
+    if grouped := [row for row in rows if row[2]]:
+        groups.note_due(tx, request.queue, grouped, now, ordered=request.limits.ordered)
+    return len(grouped)
+
+
+def _claim_by_turns(tx: Transaction, request: ClaimRequest, limit: int, now: int) -> ClaimResult:
+    def lock(ids: list[int]) -> list[ClaimedItem]:
+        locked = starmap(ClaimedItem, tx.rows(_CHOSEN, ids=ids, now=now))
+        return [item for item in locked if item.id not in request.running]
+
+    result, turns = ClaimResult(), Turns(tx, request, now, lock)
+    ready = turns.next_items(limit)
+    if _end_unwanted(tx, request, ready):
+        _end_unwanted(tx, request, Turns(tx, request, now, lock).next_items(_MOST_UNWANTED))
+        return ClaimResult(more=True)
+    result.more = turns.has_more
+    _choose(tx, request, ready, result, now)
+    result.more |= turns.end(result.items)
+    _lease(tx, request, result, now)
+    return result
+
+
 def _lock_ready(
     tx: Transaction, request: ClaimRequest, limit: int, cursor: dict[str, int] | None, now: int
 ) -> list[ClaimedItem]:
     """The next ready items that no one else is claiming, merging with, or running here."""
     statement = _BY_ID if request.item_id else _AFTER_CURSOR if cursor else _HEAD
-    values = {"name": request.queue, "id": request.item_id, "now": now, **(cursor or {})}
+    values = {"name": request.queue, "id": request.item_id, "now": now}
+    if batch := request.batch:
+        statement = _OF_BATCH
+        values |= {"batch": batch.batch_id, "precedence": 0, "position": batch.since, "id": 0}
+    statement = _FOR_CHUNK[statement] if request.is_chunk else statement
+    values |= cursor or {}
     ready = list(starmap(ClaimedItem, tx.rows(statement, limit=limit, **values)))
     if request.running and any(item.id in request.running for item in ready):
         rows = tx.rows(statement, limit=limit + len(request.running), **values)
@@ -190,37 +247,58 @@ def _end_unwanted(tx: Transaction, request: ClaimRequest, ready: list[ClaimedIte
 
 
 def _choose(
-    ready: list[ClaimedItem], all_flags: list[int], request: ClaimRequest, result: ClaimResult
+    tx: Transaction, request: ClaimRequest, ready: list[ClaimedItem], result: ClaimResult, now: int
 ) -> None:
     """Stop before a suspect or too many bytes. A suspect at the head is taken by itself."""
     sizes, wanted = [item.size for item in ready], len(ready)
     if sum(sizes) > CLAIM_BYTES:
         wanted = max(1, sum(total <= CLAIM_BYTES for total in accumulate(sizes)))
-    if any(all_flags[:wanted]):
+    if request.is_chunk:
+        wanted = _size_of_chunk(ready[:wanted])
+    all_flags = [item.flags for item in ready[:wanted]]
+    if any(all_flags):
         # An item whose deadline is near must start at once, so it may only be a claim's first.
         near = [n for n, flags in enumerate(all_flags) if n and flags & _EXPIRES_SOON]
         wanted = min([wanted, *near])
         all_flags[0] = ready[0].flags = all_flags[0] & ~_EXPIRES_SOON
-    if not request.by_hand and any(all_flags[:wanted]):
-        wanted, result.met_suspect = list(map(bool, all_flags)).index(True), True
-        if not wanted and request.suspects is not Suspects.LEAVE:
-            wanted, result.isolated = 1, request.suspects is Suspects.ISOLATE
+        if not request.by_hand and any(all_flags[:wanted]):
+            wanted, result.met_suspect = list(map(bool, all_flags)).index(True), True
+            if not wanted and request.suspects is not Suspects.LEAVE:
+                wanted, result.isolated = 1, request.suspects is Suspects.ISOLATE
     result.items = ready[:wanted]
+    result.more |= wanted < len(ready)
+    if request.max_wait and ready and not result.more and not ready[0].chunk_limit:
+        [due] = tx.column(_FIRST_DUE, ids=[item.id for item in ready])
+        if (left := request.max_wait - (now - due) / SECOND) > 0:
+            result.items, result.wait = [], min(left, _FILL_INTERVAL)
+
+
+def _size_of_chunk(ready: list[ClaimedItem]) -> int:
+    """A chunk is no larger than any of its items allows. They are suspects only when alone."""
+    size = len(ready)
+    for index, item in enumerate(ready):
+        if index < size and (most := item.chunk_limit):
+            size = min(size, max(most, index))
+        item.flags = item.flags & ~_EXPIRES_SOON if item.chunk_limit == 1 else 0
+    return size
 
 
 def _lease(tx: Transaction, request: ClaimRequest, result: ClaimResult, now: int) -> None:
+    if not result.items:
+        return
     if large := {item.id: item for item in result.items if item.size > _INLINE_BYTES}:
         for item_id, payload in tx.rows(_PAYLOADS, ids=list(large)):
             large[item_id].payload = payload
     result.token, result.lease_time = new_token(), request.lease_time(result.items[0].payload)
     result.expire = now + micros(result.lease_time)
     tx.run(
-        _LEASE,
+        _LEASE_CHUNK if request.is_chunk else _LEASE,
         ids=[item.id for item in result.items],
         holder=result.token,
         until=result.expire,
         isolated=int(result.isolated),
         attempt=int(request.by_hand),
+        half=(len(result.items) + 1) // 2,
     )
     limits.note_claim(tx, request, result)
     if request.starts_turn and result.more:  # A queue that is now empty can starve no other.

@@ -7,11 +7,14 @@ import msgspec
 from sqlalchemy import insert
 
 from queue_service.backends.records import Added, NewItems, Placement
+from queue_service.backends.sql import groups, series, twins
 from queue_service.backends.sql import keys as key_store
-from queue_service.backends.sql import series, twins
 from queue_service.backends.sql.expressions import NOW, values_of
 from queue_service.backends.sql.tables import items
 from queue_service.backends.sql.transaction import Transaction
+
+#: One call remembers so many groups that it has given a turn. A second turn does no harm.
+_MOST_REMEMBERED = 50_000
 
 _ADD_READY = (
     insert(items)
@@ -56,15 +59,26 @@ def add(
         or placement.replace
     ):
         shared |= {"deadline": deadline, "series": stored}
-    total, item_id = 0, None
-    for payloads, keys, groups in new:
-        shared["slack"] = _slack(tx, max(payloads, key=len))
-        given = {"item_key": keys, "item_group": groups, "data": payloads}
+    total, item_id, has_turn = 0, None, set[int]()
+    for payloads, keys, names in new:
+        own = shared | {"slack": _slack(tx, max(payloads, key=len))}
+        given = {"item_key": keys, "item_group": names, "data": payloads}
         columns: dict[str, list[Any]] = {name: each for name, each in given.items() if each}
-        if placement.repeat or placement.replace:
-            count, item_id = twins.add(tx, shared, columns, placement, caller)
+        has_twins = placement.repeat or placement.replace
+        if names:
+            hashes = {name: groups.hash_of(name) for name in dict.fromkeys(names)}
+            columns = {"group_hash": list(map(hashes.get, names)), **columns}
+            own |= {"expire": due, "position": due}
+        if names and due == now and not has_twins:  # They go straight to their backlogs.
+            del own["expire"]
+            columns = {"expire": columns["group_hash"], **columns}
+            without = [group for group in hashes.values() if group not in has_turn]
+            groups.add_turns(tx, queue, dict.fromkeys(without, -placement.priority), now)
+            has_turn = has_turn.union(without) if len(has_turn) < _MOST_REMEMBERED else set()
+        if has_twins:
+            count, item_id = twins.add(tx, own, columns, placement, caller)
         else:
-            result = key_store.add(tx, shared, columns) if keys else tx.load(items, shared, columns)
+            result = key_store.add(tx, own, columns) if keys else tx.load(items, own, columns)
             count, item_id = result.changed, result.last_id
         total += count
     if total:

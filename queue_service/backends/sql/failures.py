@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import bindparam, func, insert, select, update
 
 from queue_service.backends.records import ADD_BYTES, Retried, StoredError
-from queue_service.backends.sql import keys
+from queue_service.backends.sql import groups, keys
 from queue_service.backends.sql.ended import COPIED
 from queue_service.backends.sql.expressions import (
     NOW,
@@ -86,18 +86,30 @@ def retry(tx: Transaction, queue: str, ids: list[int]) -> Retried:
 
 def _restore(tx: Transaction, queue: str, rows: list[Row]) -> int:
     now, added = tx.now(), 0
-    shared = {"queue": queue, "expire": 0, "position": now, "due": now}
-    names = ("id", "precedence", "created", "item_key", "errors", "data", "item_group")
-    plain = [row for row in rows if row[3] is None]
-    keyed = sorted({row[3]: row for row in reversed(rows) if row[3] is not None}.values())
+    shared = {"queue": queue, "position": now, "due": now}
+    names: tuple[str, ...] = (
+        "id",
+        "precedence",
+        "created",
+        "item_key",
+        "errors",
+        "data",
+        "item_group",
+    )
+    names += ("group_hash", "expire")
+    heads = {row[0] for row in groups.heads_among(tx, [row[0] for row in rows if row[6]])}
+    rows = [(*r, groups.hash_of(r[6]), groups.DUE) if r[6] else (*r, None, 0) for r in rows]
+    plain = [row for row in rows if row[3] is None or row[0] in heads]
+    merging = (row for row in reversed(rows) if not (row[3] is None or row[0] in heads))
+    keyed = sorted({row[3]: row for row in merging}.values())
     taken = _taken_ids(tx, [row[0] for row in rows])
     for renumbered in (False, True):
-        for group in (plain, keyed):
-            if chosen := [row for row in group if (row[0] in taken) == renumbered]:
+        for kind in (plain, keyed):
+            if chosen := [row for row in kind if (row[0] in taken) == renumbered]:
                 columns = _as_columns(names, chosen)
                 if renumbered:
                     del columns["id"]
-                if group is plain:
+                if kind is plain:
                     added += tx.load(items, shared, columns).changed
                 else:
                     added += keys.add(tx, shared, columns).changed
@@ -122,16 +134,16 @@ def next_ids(tx: Transaction, queue: str, after: int, limit: int) -> list[int]:
 
 
 def portions(tx: Transaction, queue: str, ids: list[int]) -> list[list[int]]:
-    """Those of `ids` that are failed items of the queue, in groups small enough to read whole."""
-    groups: list[list[int]] = []
+    """Those of `ids` that are failed items of the queue, in lists small enough to read whole."""
+    found: list[list[int]] = []
     room = 0
     for item_id, size in tx.rows(_SIZES, queue=queue, ids=ids):
         if size > room:
-            groups.append([])
+            found.append([])
             room = ADD_BYTES
-        groups[-1].append(item_id)
+        found[-1].append(item_id)
         room -= size
-    return groups
+    return found
 
 
 def _as_columns(names: Sequence[str], rows: list[Row]) -> dict[str, list[Any]]:

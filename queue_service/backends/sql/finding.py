@@ -15,6 +15,7 @@ from sqlalchemy import literal_column as literal
 
 from queue_service.backends.records import KEPT_STATES, QUEUED_STATES, Filter, Found, State
 from queue_service.backends.searching import TextSearch
+from queue_service.backends.sql import groups
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -79,10 +80,12 @@ def _matches(
     if not (states := tuple(state for state in _TABLES[table] if state in wanted.states)):
         return
     given = {"item_key": wanted.key, "item_group": wanted.group}
-    exact = {column: value for column, value in given.items() if value is not None}
+    exact: dict[str, Any] = {column: value for column, value in given.items() if value is not None}
     if wanted.key is not None:
         index: str | None = f"{table.name}_key"
-    elif wanted.group is not None and not (table is items and tx.dialect.locks_gaps):
+    elif wanted.group is not None and table is items and tx.dialect.locks_gaps:
+        index, exact["group_hash"] = _QUEUE_INDEXES[items], groups.hash_of(wanted.group)
+    elif wanted.group is not None:
         index = f"{table.name}_group"
     else:
         [rows_there] = tx.column(_count_some(table, states), queues=queues)
@@ -162,6 +165,8 @@ def _query(shape: _Shape) -> Select[Any]:
     query = select(c.id, c.queue, STATE_OF[table], _SINCE[table])
     query = query.where(order < number("before"), _in_states(table, shape.states))
     query = query.where(*(c[name] == bindparam(name) for name in shape.exact))
+    if "group_hash" in shape.exact:  # MySQL has no index by group, but has the group's backlog.
+        query = query.where((c.expire == number("group_hash")) | (c.expire > literal("0")))
     if shape.repeating:
         query = query.where(c.series.is_not(None))
     if columns := [c[name] for name in shape.searched]:

@@ -11,8 +11,16 @@ from typing import NamedTuple
 import msgspec
 from sqlalchemy import BigInteger, bindparam, case, func, literal_column, null, select
 
-from queue_service.backends.records import KEPT_ERRORS, Action, Change, Recorded, State, StoredError
-from queue_service.backends.sql import ended, failures, limits, queues, series, tables
+from queue_service.backends.records import (
+    KEPT_ERRORS,
+    NOT_STARTED,
+    Action,
+    Change,
+    Recorded,
+    State,
+    StoredError,
+)
+from queue_service.backends.sql import ended, failures, groups, limits, queues, series, tables
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -31,7 +39,8 @@ from queue_service.times import UNITS, micros
 #: Cancelled and expired items are kept for at least this many seconds.
 _SHORTEST_KEEP = UNITS["d"]
 _FEW = 10
-_RETURNS = (Action.RETRY, Action.REQUEUE, Action.RELEASE, Action.SUSPEND)
+_RETURNS = (Action.RETRY, Action.REQUEUE, Action.RELEASE, Action.SPLIT, Action.SUSPEND)
+_WHILE_RUNNING = (Action.RENEW, Action.REPORT)
 
 
 class Mark(IntEnum):
@@ -58,6 +67,7 @@ class _Held(msgspec.Struct, gc=False):
     time_left: int | None
     errors: bytes | None
     repeats: bool
+    group: int | None
 
 
 _c = items.c
@@ -77,7 +87,9 @@ _MOVE_UNMARKED = ended.copying_from(_DELETED).returning(tables.ended.c.id)
 _IDS = select(_c.id).where(_IN_QUEUE).limit(number("limit"))
 _UNLEASED_IDS = _IDS.where(_c.token.is_(None)).with_for_update()
 _MARKS = using_index(select(_c.id, _c.mark).where(_HELD), items)
-_ROWS = _MARKS.add_columns(_c.deadline - NOW, as_bytes(_c.errors), _c.series.is_not(None))
+_ROWS = _MARKS.add_columns(
+    _c.deadline - NOW, as_bytes(_c.errors), _c.series.is_not(None), _c.group_hash
+)
 _LOCK, _LOCK_UNLOCKED = _ROWS.with_for_update(), _ROWS.with_for_update(skip_locked=True)
 
 _UPDATE = update_by_id(items).where(_AMONG)
@@ -93,10 +105,15 @@ _RELEASE = _UPDATE.values(
     token=null(),
     suspect=number("isolate"),
     progress=null(),
-    expire=case((_DELAY > _ZERO, NOW + _DELAY), else_=_ZERO),
+    chunk_limit=case((number("halve") > _ZERO, _c.chunk_limit)),
+    expire=case((_DELAY > _ZERO, NOW + _DELAY), (_c.group_hash.is_(None), _ZERO), else_=groups.DUE),
     due=case((_DELAY > _ZERO, NOW + _DELAY), else_=_c.due),
 )
-_LAST_PRECEDENCE = select(func.max(_c.precedence)).where(_IN_QUEUE, _c.expire == _ZERO)
+_t = tables.group_turns.c
+_LAST_PRECEDENCES = select(
+    select(func.max(_c.precedence)).where(_IN_QUEUE, _c.expire == _ZERO).scalar_subquery(),
+    select(func.max(_t.precedence)).where(_t.queue == bindparam("name")).scalar_subquery(),
+)
 _REQUEUE = _RELEASE.values(
     queue=bindparam("name"),
     position=number("back"),
@@ -121,8 +138,12 @@ def end_items(
     """
     if not ids:
         return 0
+    if ending is None and token is not None:
+        return _delete_unmarked(tx, ids, token)
     if ending is None:
-        return _delete(tx, ids) if token is None else _delete_unmarked(tx, ids, token)
+        deleted = _delete(tx, ids)
+        groups.free(tx, ids)
+        return deleted
     queue, state, keep, attempt, may_repeat = ending
     if token is not None:
         ids = ended.move(tx, _MOVE_UNMARKED, queue, micros(keep), ids=ids, holder=token)
@@ -135,6 +156,8 @@ def end_items(
     elif keep := keep if state == "done" else max(keep, _SHORTEST_KEEP):
         ended.keep(tx, queue, ids, state, micros(keep), attempt=attempt)
         ended.store_results(tx, ids, results if state == "done" else {})
+    if state in ("cancelled", "expired"):
+        groups.free(tx, ids)
     return _delete(tx, ids)
 
 
@@ -160,6 +183,9 @@ def record(
         if count < len(change.ids) and change.outcome.action is not Action.LOST:
             unfinished[change.token] += change.ids
     locks = {token: _lock(tx, token, ids, wait) for token, ids in unfinished.items()}
+    for change in changes:
+        if change.ordered and change.token in locks:
+            _keep_order(change, changes, *locks[change.token])
     endings: dict[Ending, list[int]] = defaultdict(list)
     recorded = []
     for change, count in zip(changes, counts, strict=True):
@@ -190,7 +216,7 @@ def clear_attempts(tx: Transaction, token: int, item_id: int) -> bool:
 def _end_without_locking(tx: Transaction, change: Change, wait: bool, lock_first: bool) -> int:
     """End the items that are done, unless they are marked or repeat. Return how many."""
     action, ids, token = change.outcome.action, change.ids, change.token
-    if action is Action.COMMITTED:
+    if action is Action.COMMITTED or change.outcome.is_stored:
         return len(ids)
     if action is not Action.DONE or lock_first:
         return 0
@@ -231,6 +257,17 @@ def _lock(
     return rows, set(marks(tx, token, missing) if missing else ())
 
 
+def _keep_order(
+    change: Change, changes: Sequence[Change], rows: dict[int, _Held], busy: set[int]
+) -> None:
+    """If an ordered item's outcome must wait for a lock, the others of its lease wait with it."""
+    if change.outcome.action not in _WHILE_RUNNING and not busy.isdisjoint(change.ids):
+        ended = (each for each in changes if each.outcome.action not in _WHILE_RUNNING)
+        for item_id in rows.keys() & chain.from_iterable(each.ids for each in ended):
+            del rows[item_id]
+            busy.add(item_id)
+
+
 def _apply(
     tx: Transaction, change: Change, held: list[_Held], endings: dict[Ending, list[int]]
 ) -> list[int]:
@@ -265,13 +302,17 @@ def _apply(
         else:
             is_late = row.time_left is not None and row.time_left < delay
             by_state["expired" if is_late else "waiting"].append(row.id)
+    if change.ordered and outcome is not NOT_STARTED:
+        staying = {*by_state.get("waiting", ()), *by_state.get("failed", ())}
+        groups.set_heads(tx, queue, {r.id: r.group for r in held if r.group and r.id in staying})
     if ids := by_state.pop("waiting", None):
-        values = {"ids": ids, "delay": delay, "isolate": int(outcome.isolate)}
+        halve = action in (Action.RETRY, Action.SPLIT)
+        values = {"ids": ids, "delay": delay, "isolate": int(outcome.isolate), "halve": int(halve)}
         if action is Action.REQUEUE:
             # It goes behind every ready item, and gives up priority if it must.
             name = outcome.move_to or queue
-            [last] = tx.column(_LAST_PRECEDENCE, name=name)
-            place = {"back": tx.now() + delay + 1, "last": -(2**62) if last is None else last}
+            others = [each for each in tx.rows(_LAST_PRECEDENCES, name=name)[0] if each is not None]
+            place = {"back": tx.now() + delay + 1, "last": max(others, default=-(2**62))}
             tx.run(_REQUEUE, name=name, **place, **values)
         else:
             tx.run(_RELEASE, **values)
@@ -284,8 +325,11 @@ def _apply(
 
 def _store_errors(tx: Transaction, held: list[_Held], error: StoredError) -> None:
     error = msgspec.structs.replace(error, moment=tx.now())
+    alike: dict[bytes, list[int]] = defaultdict(list)
     for row in held:
-        errors = [*failures.read_errors(row.errors), error]
+        alike[bytes(row.errors or b"")].append(row.id)
+    for earlier, ids in alike.items():
+        errors = [*failures.read_errors(earlier), error]
         del errors[1 : max(1, len(errors) - KEPT_ERRORS + 1)]
         stored = failures.encode_errors(errors)
-        tx.run(_STORE_ERRORS, ids=[row.id], attempts=error.attempt, errors=stored)
+        tx.run(_STORE_ERRORS, ids=ids, attempts=error.attempt, errors=stored)

@@ -10,6 +10,7 @@ from typing import Any
 
 from sqlalchemy import Select, bindparam, null, select
 
+from queue_service.backends.sql import groups
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -35,7 +36,7 @@ TWINS = using_index(
 _UNSTARTED_TWINS = TWINS.where(_c.token.is_(None), _c.series.is_(None))
 # Locked by id in a second step, since MySQL would lock the gaps of the key index too.
 _HOLD = using_index(
-    select(_c.id, _c.item_key, (_c.deadline < NOW) | _c.mark.is_not(None))
+    select(_c.id, _c.item_key, (_c.deadline < NOW) | _c.mark.is_not(None), _c.group_hash)
     .where(among(_c.id, "ids"), _c.token == null())
     .with_for_update(),
     items,
@@ -56,10 +57,12 @@ def add(tx: Transaction, shared: dict[str, Any], columns: dict[str, list[Any]]) 
     lock(tx, shared["queue"], keys)
     if ids := look_up(tx, _UNSTARTED_TWINS, queue=shared["queue"], keys=keys):
         twins = tx.rows(_HOLD, ids=ids)
-        # One that is past its deadline, or marked, will never run.
-        if unwanted := [item_id for item_id, _, is_unwanted in twins if is_unwanted]:
-            tx.run(STOP_MERGING, ids=unwanted)
-        held = {key for _, key, is_unwanted in twins if not is_unwanted}
+        # One that is marked or past its deadline will never run, and a group's head has started.
+        apart = {item_id for item_id, _, will_not_run, _ in twins if will_not_run}
+        apart.update(row[0] for row in groups.heads_among(tx, [t[0] for t in twins if t[3]]))
+        if apart:
+            tx.run(STOP_MERGING, ids=list(apart))
+        held = {key for item_id, key, _, _ in twins if item_id not in apart}
         wanted = [place for place, key in enumerate(keys) if key not in held]
         if not wanted:
             return Result([], 0, None)
@@ -83,10 +86,7 @@ def lock(tx: Transaction, queue: str, keys: list[str]) -> None:
 
 
 def look_up(tx: Transaction, query: Select[Any], **values: Any) -> list[int]:
-    def look(where: Transaction) -> list[int]:
-        return where.column(query, **values)
-
-    return tx.read_uncommitted(look) if tx.dialect.locks_gaps else look(tx)
+    return tx.read_uncommitted(lambda latest: latest.column(query, **values))
 
 
 def _digest(queue: str, key: str) -> int:

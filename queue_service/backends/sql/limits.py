@@ -1,5 +1,7 @@
 """Limits that hold across all hosts. A claim under one first locks its queue's row."""
 
+from collections import Counter
+
 from sqlalchemy import bindparam, delete, func, insert, literal_column, select, update
 
 from queue_service.backends.records import ClaimRequest, ClaimResult
@@ -28,6 +30,19 @@ _LEASED = using_index(
     items,
     "qs_items_claim",
 )
+_LEASED_CHUNKS = _LEASED.with_only_columns(func.count(items.c.token.distinct()))
+#: An item that is due, but is locked and so not yet in its backlog, counts like a lease.
+_GROUP_LEASES = using_index(
+    select(items.c.group_hash, items.c.token)
+    .distinct()
+    .where(
+        items.c.queue == bindparam("queue"),
+        items.c.expire.between(literal_column("1"), number("horizon")),
+        items.c.token.is_not(None) | (items.c.expire <= number("now")),
+    ),
+    items,
+    "qs_items_claim",
+)
 _FORGET = delete(starts).where(_OF_QUEUE, _s.moment <= number("cutoff"))
 _OLDEST = (
     select(_s.moment, _s.earlier)
@@ -44,30 +59,41 @@ _CLOCK_SLACK = 10_000_000
 
 def allowance(tx: Transaction, request: ClaimRequest, now: int) -> tuple[int, float | None]:
     """How many items may be claimed and, if the rate allows none, the seconds until it does."""
-    queue, limit, (concurrency, rate) = request.queue, request.limit, request.limits
+    queue, concurrency, rate = request.queue, request.limits.concurrency, request.limits.rate
     if concurrency is None and rate is None:
-        return limit, None
+        return request.limit, None
+    calls, wait = 1 if request.is_chunk else request.limit, None
     longest_lease, started = tx.rows(_STATE, queue=queue)[0]
     if concurrency is not None:
-        horizon = now + longest_lease + _CLOCK_SLACK
-        [leased] = tx.column(_LEASED, queue=queue, now=now, horizon=horizon)
-        limit = min(limit, concurrency - leased)
-    if limit > 0 and rate:
+        count = _LEASED_CHUNKS if request.is_chunk else _LEASED
+        [leased] = tx.column(
+            count, queue=queue, now=now, horizon=now + longest_lease + _CLOCK_SLACK
+        )
+        calls = min(calls, concurrency - leased)
+    if calls > 0 and rate:
         moment, earlier = tx.first(_OLDEST, queue=queue, cutoff=now - rate.period) or (0, started)
-        limit = min(limit, rate.limit - (started - earlier))
-        return max(0, limit), (moment + rate.period - now) / SECOND
-    return max(0, limit), None
+        calls = min(calls, rate.limit - (started - earlier))
+        wait = (moment + rate.period - now) / SECOND
+    return max(0, calls) * (request.limit if request.is_chunk else 1), wait
+
+
+def leases_by_group(tx: Transaction, request: ClaimRequest, now: int) -> Counter[int]:
+    """They are counted afresh for each claim, so a runner that is killed leaves no count behind."""
+    if not request.limits.per_group:
+        return Counter()
+    horizon = now + tx.rows(_STATE, queue=request.queue)[0][0] + _CLOCK_SLACK
+    return Counter(tx.column(_GROUP_LEASES, queue=request.queue, now=now, horizon=horizon))
 
 
 def note_claim(tx: Transaction, request: ClaimRequest, result: ClaimResult) -> None:
-    queue, (concurrency, rate) = request.queue, request.limits
-    if concurrency is not None:
+    queue, (concurrency, rate, per_group, _) = request.queue, request.limits
+    if concurrency is not None or per_group:
         tx.run(_NOTE_LEASE, queue=queue, length=micros(result.lease_time), least=0)
     if rate:
         now = tx.now()
         tx.run(_FORGET, queue=queue, cutoff=now - rate.period)
         tx.run(_LOG, queue=queue, moment=now, earlier=tx.rows(_STATE, queue=queue)[0][1])
-        tx.run(_COUNT, queue=queue, more=len(result.items))
+        tx.run(_COUNT, queue=queue, more=1 if request.is_chunk else len(result.items))
 
 
 def note_lease(tx: Transaction, queue: str, length: int) -> None:

@@ -9,7 +9,7 @@ from sqlalchemy import Integer, Select, Table, bindparam, case, func, literal_co
 
 from queue_service.backends.records import KEPT_STATES, QueueCounts, State, StoredItem
 from queue_service.backends.sql import ended as ended_items
-from queue_service.backends.sql import history, series
+from queue_service.backends.sql import groups, history, series
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -133,6 +133,8 @@ def counts(tx: Transaction, queue: str | None, since: int | None) -> dict[str, Q
         found[name].failed = failed
     for name, paused_until in tx.rows(of_pauses, name=queue):
         found[name].paused_until = paused_until
+    for name, held in groups.count_held(tx).items():
+        found[name].held_groups = held
     for name, state, amount in ended_items.counts(tx):
         setattr(found[name], state, amount)
     for name, totals in history.by_queue(tx, since).items() if since else ():

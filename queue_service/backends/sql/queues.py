@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterable
 
-from sqlalchemy import bindparam, case, delete, literal_column, select, update
+from sqlalchemy import bindparam, case, delete, func, literal_column, select, update
 
 from queue_service.backends.sql.expressions import NOW, among, number, upsert
-from queue_service.backends.sql.tables import items, metadata, queues, schema, starts
+from queue_service.backends.sql.tables import group_turns, items, metadata, queues, schema, starts
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.times import SECOND
 
@@ -27,13 +27,21 @@ _SUSPEND = (
 _SERVED = select(_c.name, _c.served).where(among(_c.name, "names"))
 _FIRST_EXPIRY = (
     select(items.c.expire)
-    .where(items.c.queue == _c.name)
+    .where(items.c.queue == _c.name, items.c.expire >= literal_column("0"))
     .order_by(items.c.expire)
     .limit(literal_column("1"))
     .scalar_subquery()
 )
-_POLL = select(_c.name, _FIRST_EXPIRY - NOW, _c.paused_until - NOW).where(
-    among(_c.name, "names"), _FIRST_EXPIRY.is_not(None)
+_ANY_TURN = (
+    select(literal_column("0"))
+    .where(group_turns.c.queue == _c.name)
+    .order_by(group_turns.c.precedence)
+    .limit(literal_column("1"))
+    .scalar_subquery()
+)
+_READY_AT = func.coalesce(_ANY_TURN, _FIRST_EXPIRY)
+_POLL = select(_c.name, _READY_AT - NOW, _c.paused_until - NOW).where(
+    among(_c.name, "names"), _READY_AT.is_not(None)
 )
 _FORGET_STARTS = delete(starts).where(starts.c.queue == bindparam("queue"))
 
@@ -76,7 +84,7 @@ def last_served(tx: Transaction, names: list[str]) -> dict[str, int]:
 
 
 def poll(tx: Transaction, names: list[str]) -> dict[str, float]:
-    """It costs one index probe for each queue."""
+    """It costs two index probes for each queue."""
     return {name: max(0, *waits) / SECOND for name, *waits in tx.rows(_POLL, names=names)}
 
 

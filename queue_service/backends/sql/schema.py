@@ -11,7 +11,7 @@ from queue_service.backends.sql.transaction import Transaction
 from queue_service.errors import SetupError
 
 #: The latest revision that this code knows. Revisions are numbered, so that they compare.
-REVISION = "0004"
+REVISION = "0005"
 VERSION_TABLE = "qs_alembic_version"
 
 _OLDEST_CODE = select(tables.schema.c.oldest_code)

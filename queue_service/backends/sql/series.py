@@ -8,7 +8,7 @@ import msgspec
 from sqlalchemy import select
 
 from queue_service.backends.records import Repeat, StoredError
-from queue_service.backends.sql import failures, keys
+from queue_service.backends.sql import failures, groups, keys
 from queue_service.backends.sql.expressions import among, as_bytes, using_index
 from queue_service.backends.sql.tables import items
 from queue_service.backends.sql.transaction import Transaction
@@ -88,6 +88,8 @@ def add_successors(tx: Transaction, ids: list[int]) -> list[int]:
             payload, row["item_group"] = bytes(series.edit.payload), series.edit.group
             due = max(due, series.edit.due)
         row |= {"due": due, "expire": due, "precedence": -series.priority}
+        if row["item_group"] is not None:
+            row |= {"group_hash": groups.hash_of(row["item_group"]), "position": due}
         row["deadline"] = None if series.deadline is None else due + series.deadline
         row["series"] = msgspec.json.encode(msgspec.structs.replace(series, edit=None))
         tx.load(items, row | {"fresh": unique_value(tx)}, {"data": [payload]})

@@ -27,7 +27,7 @@ items = Table(
     metadata,
     Column("id", Id, primary_key=True),
     Column("queue", Name, nullable=False),
-    _number("expire"),  # It is 0 when ready, or else when the lease or the delay ends.
+    _number("expire"),  # It is when the lease or the delay ends. If due, it is 0 or `group_hash`.
     _number("precedence"),  # It is the negated priority.
     _number("position"),  # It is when the item joined the back of its queue.
     _number("created"),
@@ -42,11 +42,13 @@ items = Table(
     Column("data", Bytes, nullable=False),
     Column("mark", BigInteger),  # See `finish.Mark`.
     Column("deadline", BigInteger),  # No attempt starts after it.
-    Column("chunk_limit", BigInteger),  # It is reserved for workers that take chunks.
-    Column("batch_id", BigInteger),  # It is reserved for the items that a batch fans out.
+    Column("chunk_limit", BigInteger),  # It is the largest chunk in which it may run again.
+    Column("batch_id", BigInteger),  # It is the batch that has fanned the item out.
     Column("item_group", Name),
     Column("series", Bytes),  # See `series.Series`.
     Column("progress", Bytes),
+    Column("group_hash", BigInteger),  # See `groups`.
+    Column("batch_row", Bytes),  # It names the batch's row in an error.
     Index("qs_items_group", "item_group", "queue", "position"),  # MySQL does without it.
     Index("qs_items_claim", "queue", "expire", "precedence", "position"),  # and then the id
     # NULLs never collide, so only fresh twins do: no release or retry can break this index.
@@ -110,17 +112,24 @@ ended_counts = Table(
     _number("amount"),
 )
 
-#: It is reserved for letting groups take turns. A row says that a group may have an item to start.
-group_wakeups = Table(
-    "qs_group_wakeups",
+#: See `groups` for these two.
+group_turns = Table(
+    "qs_group_turns",
     metadata,
     Column("id", Id, primary_key=True),
     Column("queue", Name, nullable=False),
-    Column("item_group", Name, nullable=False),
-    _number("due"),
-    _number("precedence"),
-    Index("qs_group_wakeups_order", "queue", "due", "precedence"),
-    Index("qs_group_wakeups_group", "item_group", "queue"),
+    *map(_number, ("group_hash", "precedence", "position")),
+    Index("qs_group_turns_order", "queue", "precedence", "position", "id"),
+    Index("qs_group_turns_group", "group_hash"),
+)
+
+group_heads = Table(
+    "qs_group_heads",
+    metadata,
+    Column("id", Id, primary_key=True, autoincrement=False),  # It is the item's.
+    Column("queue", Name, nullable=False),
+    _number("group_hash"),
+    Index("qs_group_heads_group", "group_hash"),
 )
 
 #: On MySQL only: see `keys`.

@@ -165,5 +165,5 @@ class JoinedTransaction(Transaction):
             tx.send("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
             return query(tx)
 
-        result: T = self._read_elsewhere(dirty)
+        result: T = self._read_elsewhere(dirty) if self.dialect.locks_gaps else query(self)
         return result

@@ -9,7 +9,7 @@ import msgspec
 from sqlalchemy import Select, bindparam, null, select
 
 from queue_service.backends.records import Added, Placement, attempt_label
-from queue_service.backends.sql import finish, keys, series
+from queue_service.backends.sql import finish, groups, keys, series
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -57,9 +57,10 @@ _MARK = _UPDATE.values(values_of(items, "mark", "series"))
 _STOP = _UPDATE.values(mark=number("mark"), series=null(), fresh=null())
 _REPLACED = ("expire", "precedence", "position", "created", "due", "deadline", "series")
 _REPLACE = _UPDATE.values(
-    **values_of(items, *_REPLACED, "item_group", "data"),
+    **values_of(items, *_REPLACED, "item_group", "group_hash", "data"),
     attempts=0,
     suspect=0,
+    chunk_limit=null(),
     mark=null(),
     errors=null(),
     progress=null(),
@@ -97,7 +98,7 @@ def add(
 ) -> Added:
     """Add items that repeat, or that replace their twins. Their keys must be distinct."""
     queue, all_keys = shared["queue"], columns["item_key"]
-    groups = columns.get("item_group") or [None] * len(all_keys)
+    names = columns.get("item_group") or [None] * len(all_keys)
     places, item_id = dict(zip(all_keys, range(len(all_keys)), strict=True)), None
     fresh = series.unique_value(tx) if placement.repeat else None if tx.dialect.locks_gaps else 1
     keys.lock(tx, queue, all_keys)
@@ -116,7 +117,7 @@ def add(
             if not placement.replace:
                 del places[key]
                 continue
-            own = {"data": columns["data"][places[key]], "item_group": groups[places[key]]}
+            own = {"data": columns["data"][places[key]], "item_group": names[places[key]]}
             if item_id := _replace(tx, twins, shared | own, placement):
                 del places[key]
         if not places:
@@ -161,7 +162,9 @@ def _replace(
     if earlier and earlier.repeat == placement.repeat and is_now:  # A tick that is due still runs.
         due = min(newest.due, new["due"])
         new |= {"due": due, "expire": due, "deadline": placement.deadline_for(due)}
-    tx.run(_REPLACE, ids=[newest.id], **new)
+    group = new["item_group"]
+    tx.run(_REPLACE, ids=[newest.id], group_hash=group and groups.hash_of(group), **new)
+    groups.free(tx, [newest.id])
     ending = finish.Ending(new["queue"], "cancelled", placement.keep)
     finish.end_items(tx, [twin.id for twin in older], ending)
     return newest.id
