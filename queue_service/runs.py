@@ -11,11 +11,10 @@ from queue_service.batch.manager import BatchManager, prune_for_a_while
 from queue_service.cron.crontab import Crontab
 from queue_service.errors import DatabaseBusy, UsageError
 from queue_service.queues.registry import Registry
-from queue_service.queues.workers import Worker
 from queue_service.runner import event_loop
 from queue_service.runner.around import AroundCalls
-from queue_service.runner.chunks import ChunkExecutor
-from queue_service.runner.executor import Executor, WorkerExecutor
+from queue_service.runner.chunks import executor_for
+from queue_service.runner.executor import Executor
 from queue_service.runner.loop import Runner
 from queue_service.runner.options import RunOptions
 from queue_service.runner.recovery import Supervision
@@ -53,11 +52,8 @@ class Runs:
             every = self.registry.workers.values()
             workers = [w for w in every if not (plan.kind == "cron" and w.options.skip_on_cron)]
         batches = self.batches.workers() if plan.queues == () else []
-        return [*hooks, *map(self._executor, workers), *batches]
-
-    def _executor(self, worker: Worker) -> Executor:
-        kind = ChunkExecutor if worker.options.chunk_size else WorkerExecutor
-        return kind(worker, self.registry.around, self.around_calls)
+        around = self.registry.around, self.around_calls
+        return [*hooks, *(executor_for(worker, *around) for worker in workers), *batches]
 
     def run(
         self, plan: Plan, options: RunOptions, supervision: Supervision | None = None
@@ -80,7 +76,9 @@ class Runs:
             with suppress(DatabaseBusy):  # Another run has a long transaction. The runner can wait.
                 self._note_run(plan)
             self._fire_ticks(plan, min(options.deadline, monotonic() + _HEARTBEAT))
-        return Runner(executors, options, supervision).run()
+        has_batches = plan.queues == () and self.batches.catalog.operations
+        wake = self.batches.wake if has_batches else None
+        return Runner(executors, options, supervision, find_more=wake).run()
 
     def add_to_scheduler(self, theirs: Any, *, queues: bool) -> None:
         from queue_service.cron import scheduler

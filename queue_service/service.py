@@ -105,7 +105,7 @@ class QueueService:
         self.registry = Registry(self.backend, others, max_payload, zone_of(timezone))
         self._around_calls = around = AroundCalls()
         self.crontab = Crontab(self.backend, self.registry.zone, around)
-        self.batch_manager = BatchManager(self.backend, max_payload, around)
+        self.batch_manager = BatchManager(self.backend, self.registry, max_payload, around)
         self.runs = Runs(self.backend, self.registry, self.crontab, self.batch_manager, around)
         self.updates = Updates(self.batch_manager)
 
@@ -292,7 +292,7 @@ class QueueService:
         return self.batch_manager.process(batch_id, deadline_after(time_limit))
 
     def batch_progress(self, batch_id: int) -> Progress:
-        return Progress.of(self.batch_manager.find(batch_id))
+        return self.batch_manager.progress(batch_id)
 
     def batches(self, limit: int = LIST_LIMIT, offset: int = 0) -> list[Progress]:
         """The newest first."""

@@ -1,4 +1,4 @@
-"""The turns and heads of groups, and the row that an item of a fan-out stands for.
+"""The turns and heads of groups, and what a batch keeps about the items that it fans out.
 
 Code that stops at 0003 can work beside it, and leaves items that have a group alone.
 """
@@ -28,6 +28,15 @@ def upgrade() -> None:
         sa.Column("queue", Name, nullable=False),
         *numbers("group_hash"),
     )
+    create_table(
+        "qs_unfinished",
+        sa.Column("id", Id, primary_key=True),
+        *numbers("item_id", "batch_id", "cause", "reported"),
+        sa.Column("batch_row", Bytes),
+        sa.Column("errors", Bytes),
+        sa.Column("data", Bytes, nullable=False),
+    )
+    create_index("qs_unfinished_batch", "qs_unfinished", "batch_id", "reported", "cause", "id")
     create_index("qs_group_turns_order", "qs_group_turns", "queue", "precedence", "position", "id")
     create_index("qs_group_turns_group", "qs_group_turns", "group_hash")
     create_index("qs_group_heads_group", "qs_group_heads", "group_hash")
@@ -43,6 +52,7 @@ def downgrade() -> None:
         sa.Column("item_group", Name, nullable=False),
         *numbers("due", "precedence"),
     )
+    op.drop_table("qs_unfinished")
     op.drop_table("qs_group_heads")
     op.drop_table("qs_group_turns")
     op.drop_column("qs_items", "batch_row")

@@ -1,8 +1,11 @@
 """The JSON that is stored for a batch. The stored names of its fields must never change."""
 
+from enum import StrEnum, auto
 from typing import Any
 
 from msgspec import Raw, Struct
+
+from queue_service.batch.sources.base import SourceFile
 
 INIT_MESSAGE = "Starting."
 PROGRESS_MESSAGE = "Completed {current} of {total}."
@@ -52,6 +55,54 @@ class RowCursor(Struct, rename={"after": "cursor", "page_size": "chunk", "commit
         return 1 if self.complete else min(self.current / (self.total or 1), 1 - 1e-15)
 
 
+class Phase(StrEnum):
+    """See `fan_out.py`."""
+
+    ENQUEUING = auto()
+    WAITING = auto()
+    ENDED = auto()  # Every item has ended.
+    STOPPING = auto()  # It cancels the items and waits for those that run. Then the batch fails.
+    RESTARTING = auto()  # It does the same after the batch was resumed.
+    RERUNNING = auto()  # It enqueues the cancelled and failed items again.
+
+
+class FanOut(Struct):
+    """How far the items of `context.fan_out` have come. The `RowCursor` says which are enqueued."""
+
+    queue: str
+    #: The ids of the items that have not ended lie between these.
+    first_id: int
+    last_id: int
+    phase: Phase = Phase.ENQUEUING
+    max_errors: int | None = 0
+    file: SourceFile | None = None
+    #: How many had not ended at the last count, when that was, and the seconds until the next.
+    pending: int = 0
+    counted_at: int = 0
+    wait: float = 0
+    #: How many of the batch's latest row errors are those of items.
+    errors: int = 0
+    #: While it stops, the batch's error and what its own user may be told.
+    failure: str = ""
+    reason: str = ""
+
+    @property
+    def is_active(self) -> bool:
+        """Whether its items are meant to run."""
+        return self.phase in (Phase.ENQUEUING, Phase.WAITING, Phase.RERUNNING)
+
+    @property
+    def calls_operation(self) -> bool:
+        return self.phase in (Phase.ENQUEUING, Phase.ENDED)
+
+    def is_over_limit(self, errors: int) -> bool:
+        return self.max_errors is not None and errors > self.max_errors
+
+    def stop(self, failure: str, reason: str = "") -> None:
+        self.phase, self.failure, self.reason = Phase.STOPPING, failure, reason
+        self.wait = 0
+
+
 class Checkpoint(Struct, rename={"part_number": "number", "rows": "walk"}):
     """How far a batch has come. Each step stores all of it, so nothing in it may grow."""
 
@@ -88,6 +139,7 @@ class Checkpoint(Struct, rename={"part_number": "number", "rows": "walk"}):
     fraction: float = 0
     rows: RowCursor | None = None
     idleness: int = 0
+    fan_out: FanOut | None = None
 
     def take_next_part(self) -> int | None:
         if self.parts > self.parts_before:
@@ -108,6 +160,6 @@ class Checkpoint(Struct, rename={"part_number": "number", "rows": "walk"}):
     def finish_operation(self) -> None:
         self.place += 1
         self.operations_done += 1
-        self.fraction = self.idleness = 0
+        self.fraction, self.idleness, self.fan_out = 0, 0, None
         if self.operations_done < self.operations:  # The progress still shows the last one's rows.
             self.rows = None

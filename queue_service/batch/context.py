@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from numbers import Real
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
@@ -16,7 +18,9 @@ from queue_service.backends.sql.database import Database
 from queue_service.backends.sql.savepoints import Savepoints
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.batch.catalog import Batch, Catalog, Named, Operation, parts_of
+from queue_service.batch.checkpoint import Phase
 from queue_service.batch.each import Replay, RowLoop, StopStep
+from queue_service.batch.fan_out import EnqueueLoop
 from queue_service.batch.record import BatchRecord, NewPart, RowsDone, StepResult
 from queue_service.batch.results import Results
 from queue_service.batch.sources.base import Source, as_source
@@ -40,8 +44,17 @@ class Context:
 
     # With slots, a misspelt attribute raises.
     __slots__ = (
-        *("_calls", "_catalog", "_each_error", "_loop", "_parts", "_record", "_results", "_rows"),
-        *("_claim", "_savepoints", "_used_each", "finished", "message", "sandbox"),
+        *(
+            "_calls",
+            "_catalog",
+            "_each_error",
+            "_for_loop",
+            "_parts",
+            "_record",
+            "_results",
+            "_rows",
+        ),
+        *("_began", "_claim", "_savepoints", "_used_each", "finished", "message", "sandbox"),
     )
 
     def __init__(
@@ -61,7 +74,8 @@ class Context:
         self.message: str = record.checkpoint.message
         self._record, self._catalog, self._claim = record, catalog, claim
         self._savepoints = savepoints = Savepoints(transaction)
-        self._loop = RowLoop(database, record, savepoints, self._snapshot, self._restore, replay)
+        self._for_loop = (database, record, savepoints, self._snapshot, self._restore, replay)
+        self._began = monotonic()
         self._results = Results(database, record)
         self._calls: list[bytes] = []
         self._parts: list[NewPart] = []
@@ -122,24 +136,37 @@ class Context:
         The operation is called again until they were. A row that raises is rolled back alone and
         recorded. Past `max_errors` such rows, the operation fails.
         """
-        if self._savepoints.transaction.would_block:
-            raise UsageError("The operation is async, so write: await context.aeach(...)")
-        cursor = self._record.checkpoint.rows
-        if self._used_each or (cursor and cursor.complete):
-            raise UsageError("context.each was called twice. Give each source its own operation.")
-        if max_errors is not None:
-            check_integer(max_errors, "max_errors", 0)
         require_arguments(function, 1, "context.each needs a function of one row")
-        source, self._used_each = as_source(source), True
-        try:
-            self._rows = rows = self._loop.run(source, function, max_errors)
-        except BaseException as error:
-            self._each_error = error
-            raise
-        if rows.failure:
-            raise StopStep
-        self.finished = rows.cursor.fraction
-        return rows.cursor.complete
+        self._begin_rows("each", max_errors)
+        loop = RowLoop(*self._for_loop, self._began)
+        return self._run_rows(partial(loop.run, as_source(source), function, max_errors))
+
+    def fan_out(
+        self,
+        source: Sequence[T] | Source[T],
+        worker: Any,
+        *,
+        data: Callable[[T], object] | None = None,
+        max_errors: int | None = 0,
+    ) -> bool:
+        """Enqueue an item for each row, and return whether all of those items have ended.
+
+        The payload is the row, or what `data` makes of it. An item that fails for good, or is
+        cancelled or deleted, is a row error. Past `max_errors` of them, the operation fails.
+        """
+        data = data or (lambda row: row)
+        require_arguments(data, 1, "context.fan_out's data must be a function of one row")
+        fan = self._record.checkpoint.fan_out
+        if fan and fan.phase is Phase.ENDED and not self._used_each:
+            self._used_each = True
+            return True
+        self._begin_rows("fan_out", max_errors)
+        loop = EnqueueLoop(*self._for_loop, self._began)
+        return self._run_rows(partial(loop.enqueue, as_source(source), worker, data, max_errors))
+
+    async def afan_out(self, source: Sequence[T] | Source[T], worker: Any, **options: Any) -> bool:
+        """`fan_out` for an async operation."""
+        return await greenlets.run_sync(self.fan_out, source, worker, **options)
 
     async def aeach(
         self,
@@ -162,7 +189,7 @@ class Context:
         if self._each_error:  # Even if the operation caught it, its writes are ahead of the cursor.
             raise self._each_error
         rows = self._rows
-        fraction = rows.cursor.fraction if rows and not rows.cursor.complete else self._fraction()
+        fraction = rows.fraction if rows and rows.fraction < 1 else self._fraction()
         return StepResult(
             fraction=fraction,
             message="" if self.message is None else storable(str(self.message)),
@@ -174,6 +201,29 @@ class Context:
             parts=self._parts,
             rows=rows,
         )
+
+    def _begin_rows(self, method: str, max_errors: int | None) -> None:
+        if self._savepoints.transaction.would_block:
+            raise UsageError(f"The operation is async, so write: await context.a{method}(...)")
+        cursor = self._record.checkpoint.rows
+        if self._used_each or (cursor and cursor.complete):
+            raise UsageError(
+                "context.each or fan_out was called twice. Give each source its own operation."
+            )
+        if max_errors is not None:
+            check_integer(max_errors, "max_errors", 0)
+
+    def _run_rows(self, run: Callable[[], RowsDone]) -> bool:
+        self._used_each = True
+        try:
+            self._rows = rows = run()
+        except BaseException as error:
+            self._each_error = error
+            raise
+        if rows.failure:
+            raise StopStep
+        self.finished = rows.fraction
+        return rows.fraction == 1
 
     def _fraction(self) -> float:
         finished: object = self.finished

@@ -23,12 +23,12 @@ from queue_service.backends.sql.savepoints import Savepoints
 from queue_service.batch.blocks import StoredBlocks
 from queue_service.batch.checkpoint import RowCursor
 from queue_service.batch.record import BatchRecord, RowsDone
-from queue_service.batch.row_errors import encode_row_error, explain, reason_for_user
+from queue_service.batch.row_errors import encode_row_error, explain, reason_for_user, stopped_at
 from queue_service.batch.sources.base import BadRow, Page, ReadContext, Source, SourceError
 from queue_service.errors import DatabaseUnavailable
 from queue_service.outcomes import Requeue, SuspendQueue
 from queue_service.runner.calls import BodyNotRun, call_user
-from queue_service.tracebacks import related, storable
+from queue_service.tracebacks import related
 
 #: The seconds that a page should take. On SQLite, the app's writers wait for that long. For 128 ms
 #: they try often enough to get in at our next pause, and the commit has to fit in that too.
@@ -69,7 +69,8 @@ class RowLoop:
     snapshot: Callable[[], Any]
     restore: Callable[[Any], bool]
     replay: Replay | None
-    began: float = field(default_factory=monotonic)
+    #: When the operation was called.
+    began: float
 
     def run(
         self, source: Source[Any], function: Callable[[Any], object], max_errors: int | None
@@ -206,7 +207,8 @@ class RowLoop:
     def _tolerate(self, page: Page, index: int, error: Exception) -> bool:
         """Record the row's error, and return whether to go on."""
         text, label, cursor = explain(error), page.label(index), self._cursor
-        self._errors.append(encode_row_error(page, index, text, reason_for_user(error)))
+        cells, reason = page.cells(index), reason_for_user(error)
+        self._errors.append(encode_row_error(label, cells, page.file, text, reason))
         if self._max_errors is None or cursor.errors < self._max_errors:
             cursor.errors += 1
             return True
@@ -215,8 +217,7 @@ class RowLoop:
             cursor.reason = (
                 f"It stopped at row {label}. The rows after that one were not processed."
             )
-        excess = f", which is more than max_errors={self._max_errors} allows" * bool(cursor.errors)
-        self._failure = storable(f"{text}\nStopped at row {label!r}{excess}.")
+        self._failure = stopped_at(text, label, cursor.errors, self._max_errors)
         return False
 
 

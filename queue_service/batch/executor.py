@@ -6,10 +6,12 @@ from math import inf
 from time import monotonic
 
 from queue_service.backends.records import COMMITTED, RELEASED, Action, ClaimedItem, Outcome
-from queue_service.backends.sql import batches, finish
+from queue_service.backends.sql import batches, fanned_out, finish
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.transaction import Transaction
+from queue_service.batch import fan_out
 from queue_service.batch.catalog import Catalog, Operation
+from queue_service.batch.checkpoint import Phase
 from queue_service.batch.context import Context
 from queue_service.batch.each import Replay, is_transient
 from queue_service.batch.progress import Progress
@@ -40,6 +42,8 @@ _UPDATE_OPTIONS: WorkerKeywords = {**_OPTIONS, "timeout": 7 * 86400}
 _SHORTEST_WAIT = 0.1
 #: In seconds. Someone who watches a page waits this long after the web server is restarted.
 _BRIEF_LEASE = 5.0
+#: A batch waits this many times as long as it took to count the items that it has fanned out.
+COUNT_SPACING = 10
 #: The item's payload is the batch's id and its lease time.
 _PAYLOAD = Codec(tuple[int, float])
 
@@ -82,7 +86,10 @@ class BatchExecutor(Executor):
             batch.fail(storable(f"{last}\nThe step was tried {item.attempts} times."))
         try:
             while function := self._catalog.next_function(batch.record):
-                batch.step(function)
+                if not batch.record.waits_for_items:
+                    batch.step(function)
+                elif wait := batch.check_items():
+                    return batch.outcome(wait)
                 if self._should_yield(batch.record, monotonic() - began) or claim.should_yield:
                     break
         except (Requeue, SuspendQueue) as request:
@@ -126,6 +133,26 @@ class _ClaimedBatch:
                 if self._claim.last_report(self._item_id):  # It must not show for the next step.
                     self._claim.report(self._item_id, (0, ""))
             self.record = self._database.read(self._load)
+
+    def check_items(self) -> float:
+        """Take a step of a fan-out, and return the seconds to wait before the next."""
+        began, fan, span = monotonic(), self.record.checkpoint.fan_out, self.record.span
+        # Only while it waits does it need to know how many are left, which takes longer.
+        look = fanned_out.count if fan and fan.phase is Phase.WAITING else fanned_out.find_first
+        counted = self._database.read(lambda tx: look(tx, span))
+        took = monotonic() - began
+
+        def store(tx: Transaction) -> tuple[BatchRecord, float]:
+            self._check_lease(tx)
+            record = self._load(tx)
+            wait = fan_out.advance(tx, record, *counted)
+            record.advance(tx, monotonic() - self._timed_until)
+            return record, wait
+
+        self._database.yield_to_app()
+        self.record, wait = self._database.write(store)
+        self._timed_until, self.advanced = monotonic(), True
+        return wait and max(wait, COUNT_SPACING * took)
 
     def fail(self, error: str, reason: str = "") -> None:
         def store(tx: Transaction) -> BatchRecord:

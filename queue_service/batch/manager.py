@@ -9,17 +9,20 @@ from typing import Any
 
 import msgspec
 
-from queue_service.backends.sql import batches
+from queue_service.backends.records import FannedOut
+from queue_service.backends.sql import batches, fanned_out
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.batch.catalog import Catalog
-from queue_service.batch.checkpoint import Checkpoint
-from queue_service.batch.executor import BatchExecutor
+from queue_service.batch.checkpoint import Checkpoint, Phase
+from queue_service.batch.executor import COUNT_SPACING, BatchExecutor
 from queue_service.batch.progress import Progress, RowError
 from queue_service.batch.record import QUEUE_PREFIX, BatchRecord, not_found
 from queue_service.batch.results import read
 from queue_service.errors import DatabaseError, SetupError
 from queue_service.queues.names import check_integer
+from queue_service.queues.registry import Registry
 from queue_service.runner.around import AroundCalls
+from queue_service.runner.chunks import executor_for
 from queue_service.runner.loop import Runner
 from queue_service.runner.options import RunOptions
 from queue_service.times import UNITS, micros
@@ -34,11 +37,17 @@ _PRUNING_TIME = 1.0
 _POLL = 0.1
 #: A batch is claimed anew after this many seconds, because its timeout counts from the claim.
 _LONGEST_CLAIM = 30.0
+#: The items of a fan-out run for so many seconds before the batch counts them again.
+_SHORTEST_TURN, _LONGEST_TURN = 0.2, 2.0
+#: A look at the progress counts up to this many. Of more, it gives the batch's own last count.
+_MOST_COUNTED = 50_000
 
 
 class BatchManager:
-    def __init__(self, backend: SQLBackend, max_payload: int, around_calls: AroundCalls) -> None:
-        self._backend, self.database = backend, backend.database
+    def __init__(
+        self, backend: SQLBackend, registry: Registry, max_payload: int, around_calls: AroundCalls
+    ) -> None:
+        self._backend, self.database, self._registry = backend, backend.database, registry
         self.catalog = Catalog(max_payload, around_calls)
 
     def workers(self) -> list[BatchExecutor]:
@@ -52,6 +61,27 @@ class BatchManager:
         if batch is None or batch.update_name:
             raise not_found(batch_id)
         return batch
+
+    def progress(self, batch_id: int) -> Progress:
+        batch, pending = self.find(batch_id), None
+        fan = msgspec.json.decode(batch.checkpoint, type=Checkpoint).fan_out
+        if fan and fan.is_active and batch.state == "running" and fan.pending <= _MOST_COUNTED:
+            span = fanned_out.Span(batch.id, fan.first_id, fan.last_id)
+            pending, _ = self.database.read(lambda tx: fanned_out.count(tx, span))
+        return Progress.of(batch, pending)
+
+    def wake(self, only: int | None = None) -> bool:
+        """Have the batches that wait for their items look now. Return whether there are any."""
+        ids = [
+            batch.item_id
+            for batch in self.database.read(batches.delayed)
+            if only in (None, batch.id)
+            and (fan := msgspec.json.decode(batch.checkpoint, type=Checkpoint).fan_out)
+            and not fan.calls_operation
+        ]
+        if ids:
+            self.database.write(lambda tx: fanned_out.wake(tx, ids))
+        return bool(ids)
 
     def newest(self, limit: int, offset: int) -> list[Progress]:
         span = check_integer(limit, "limit", 0), check_integer(offset, "offset", 0)
@@ -76,15 +106,24 @@ class BatchManager:
     def run(self, batch_id: int, deadline: float, watch: Watcher | None) -> Progress:
         """Run a batch or an update in this thread, or wait while another process runs it."""
         load = partial(self.database.read, lambda tx: BatchRecord.load(tx, batch_id))
-        record = load()
+        record, turn = load(), _SHORTEST_TURN
         while record.call:
             if not self.catalog.next_function(record):
                 raise SetupError(
                     f"Batch {batch_id} needs {record.call.name!r} next, which this app does not"
                     " register. Run it with the release that started it."
                 )
+            fan = record.checkpoint.fan_out
+            if was_waiting := fan and fan.phase is Phase.WAITING:
+                self._run_items(record, min(deadline, monotonic() + turn))
+                self.wake(batch_id)
+            began = monotonic()
             claimed = self._run_one_claim(record, deadline, watch)
             record = load()
+            if was_waiting:
+                turn = min(
+                    max(_SHORTEST_TURN, COUNT_SPACING * (monotonic() - began)), _LONGEST_TURN
+                )
             if watch:
                 watch(Progress.of(record.stored))
             if monotonic() >= deadline:
@@ -95,7 +134,12 @@ class BatchManager:
 
     def cancel(self, batch_id: int) -> bool:
         self.find(batch_id)
-        return self.database.write(lambda tx: BatchRecord.cancel(tx, batch_id))
+        cancelled = self.database.write(lambda tx: BatchRecord.cancel(tx, batch_id))
+        while self.database.write(
+            lambda tx: BatchRecord.load(tx, batch_id, lock=True).cancel_some_items(tx)
+        ):
+            self.database.yield_to_app()
+        return cancelled
 
     def resume(self, batch_id: int) -> bool:
         self.find(batch_id)
@@ -103,6 +147,19 @@ class BatchManager:
 
     def prune(self) -> None:
         prune_for_a_while(partial(batches.prune, self.database, _KEPT_FOR))
+
+    def _run_items(self, record: BatchRecord, until: float) -> None:
+        """Run the items that the batch has fanned out, or wait until then while others do."""
+        fan = record.checkpoint.fan_out
+        if fan and (worker := self._registry.workers.get(fan.queue)):
+            executor = executor_for(worker, self._registry.around, self.catalog.around_calls)
+            executor.batch = FannedOut(record.stored.id, record.stored.created)
+            one_call = RunOptions(items_limit=worker.options.chunk_size or 1)
+            has_time = until - monotonic() > _SHORTEST_TURN / 2
+            if Runner([executor], RunOptions(until) if has_time else one_call).run().started:
+                return
+        if self.database.read(lambda tx: fanned_out.find_first(tx, record.span))[0]:
+            sleep(max(0, until - monotonic()))
 
     def _run_one_claim(self, record: BatchRecord, deadline: float, watch: Watcher | None) -> bool:
         """Return whether the batch could be claimed."""

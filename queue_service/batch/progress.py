@@ -89,10 +89,14 @@ class Progress:
         return self.state == "succeeded"
 
     @classmethod
-    def of(cls, batch: StoredBatch) -> Self:
+    def of(cls, batch: StoredBatch, pending: int | None = None) -> Self:
+        """`pending` is a fresh count of the items that it has fanned out and still waits for."""
         at = msgspec.json.decode(batch.checkpoint, type=Checkpoint)
         current, total = at.operations_done, at.operations
         reported, message = msgspec.json.decode(batch.report or b'[0, ""]')
+        if at.rows and at.fan_out:
+            at.rows.current -= at.fan_out.pending if pending is None else pending
+            at.fraction = at.rows.current / (at.rows.total or 1)
         share = (current + max(at.fraction, reported)) / (total or 1)
         if at.rows:
             current, total = at.rows.current, at.rows.total

@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 import msgspec
 
 from queue_service.backends.records import RESERVED
-from queue_service.backends.sql import batches, enqueue, finish
+from queue_service.backends.sql import batches, enqueue, fanned_out, finish
 from queue_service.backends.sql.batches import ERRORS, PARTS, RESULTS, VISITED, StoredList
 from queue_service.backends.sql.transaction import Transaction
-from queue_service.batch.checkpoint import Call, Checkpoint, Part, RowCursor
+from queue_service.batch.checkpoint import Call, Checkpoint, FanOut, Part, Phase, RowCursor
 from queue_service.errors import NotFoundError
 
 #: A batch's item waits in a queue that is named after the function that it needs next.
@@ -40,6 +40,13 @@ class RowsDone(NamedTuple):
     failure: str | None
     #: How many rows to search for the cause if the database refuses the commit.
     to_search: int
+    #: It is set if the rows were fanned out.
+    fan_out: FanOut | None = None
+
+    @property
+    def fraction(self) -> float:
+        """Rows that were fanned out count only once their items have ended."""
+        return 0 if self.fan_out else self.cursor.fraction
 
 
 class StepResult(NamedTuple):
@@ -56,7 +63,7 @@ class StepResult(NamedTuple):
 
 
 class BatchRecord:
-    """Only this class changes a checkpoint. After a rollback, it must be loaded again."""
+    """After a rollback, it must be loaded again."""
 
     def __init__(self, stored: batches.StoredBatch, checkpoint: Checkpoint) -> None:
         self.stored, self.checkpoint = stored, checkpoint
@@ -95,6 +102,7 @@ class BatchRecord:
             return False
         batches.remove_item(tx, record.stored)  # It has a new item if it was resumed just now.
         record._save(tx, "cancelled")
+        record.cancel_some_items(tx)
         return True
 
     @property
@@ -106,6 +114,23 @@ class BatchRecord:
     def at_operation(self) -> bool:
         return self.error is None and self.checkpoint.place < self.checkpoint.part.size
 
+    @property
+    def span(self) -> fanned_out.Span:
+        fan = self.checkpoint.fan_out
+        assert fan
+        return fanned_out.Span(self.stored.id, fan.first_id, fan.last_id)
+
+    @property
+    def waits_for_items(self) -> bool:
+        """Whether its next step is one of a fan-out, and not a call of the app's code."""
+        fan = self.checkpoint.fan_out
+        return bool(fan and not fan.calls_operation and self.call and self.at_operation)
+
+    def cancel_some_items(self, tx: Transaction) -> bool:
+        """If the batch is cancelled, return whether any items that it fanned out were left."""
+        fan, is_cancelled = self.checkpoint.fan_out, self.stored.state == "cancelled"
+        return bool(fan and is_cancelled and fanned_out.cancel_some(tx, fan.queue, self.span))
+
     def stored_list(self, number: int) -> StoredList:
         return StoredList(self.stored.id, number)
 
@@ -115,9 +140,12 @@ class BatchRecord:
             return False
         at = self.checkpoint
         self.error, at.reason, at.called_back, at.idleness = None, "", False, 0
-        if at.rows and at.rows.stopped:  # That row gets another try.
+        errors = at.errors  # The rows that have stopped it get another try.
+        if (fan := at.fan_out) and fan.phase is not Phase.ENDED:
+            at.errors, fan.errors, fan.phase = at.errors - fan.errors, 0, Phase.RESTARTING
+        if at.rows and at.rows.stopped:
             at.errors, at.rows.stopped = at.errors - 1, False
-            self.stored_list(ERRORS).remove(tx, at.errors, at.errors + 1)
+        self.stored_list(ERRORS).remove(tx, at.errors, errors)
         self._enqueue(tx)
         return True
 
@@ -127,29 +155,35 @@ class BatchRecord:
             self._apply(tx, step)
         else:
             self.checkpoint.called_back = True
-        self._advance(tx, elapsed)
+        self.advance(tx, elapsed)
 
     def fail(self, tx: Transaction, error: str, elapsed: float, reason: str = "") -> None:
         """Store that the current operation or callback has failed. The first error is kept."""
-        if not self.error:
-            self.checkpoint.reason = reason
         self.checkpoint.called_back = not self.at_operation
-        self.error = self.error or error.encode()
-        self._advance(tx, elapsed)
+        self.note_failure(error, reason)
+        self.advance(tx, elapsed)
+
+    def note_failure(self, error: str, reason: str = "") -> None:
+        """If it has fanned out items, it fails only once those have stopped."""
+        if (fan := self.checkpoint.fan_out) and fan.is_active:
+            fan.stop(error, reason)
+        elif not self.error:
+            self.error, self.checkpoint.reason = error.encode(), reason
 
     def _apply(self, tx: Transaction, step: StepResult) -> None:
         at, rows = self.checkpoint, step.rows
         failure = (rows and rows.failure) or self._count_idle_call(step)
-        self.error = failure.encode() if failure else None
         self.sandbox, at.fraction, at.message = step.sandbox, step.fraction, step.message
         at.results = self.stored_list(RESULTS).write(tx, at.results, list(step.results))
         if rows:
-            at.rows = rows.cursor
+            at.rows, at.fan_out = rows.cursor, rows.fan_out
             at.errors = self.stored_list(ERRORS).write(tx, at.errors, rows.errors)
             self.stored_list(VISITED).add_to_set(tx, rows.visited)
         at.part.size = self.stored_list(at.part_number).write(tx, at.part.size, step.calls)
         at.operations += len(step.calls)
         self._add_parts(tx, step.parts)
+        if failure:
+            self.note_failure(failure)
         if step.fraction >= 1:
             at.finish_operation()
 
@@ -178,7 +212,8 @@ class BatchRecord:
             encoded.append(msgspec.json.encode(msgspec.structs.replace(part, size=len(calls))))
         at.parts = self.stored_list(PARTS).write(tx, at.parts, encoded)
 
-    def _advance(self, tx: Transaction, elapsed: float) -> None:
+    def advance(self, tx: Transaction, elapsed: float) -> None:
+        """Store the checkpoint, and find what comes next."""
         self.checkpoint.elapsed += elapsed
         state = self._find_call(tx)
         if state != "running":

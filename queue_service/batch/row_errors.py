@@ -1,9 +1,12 @@
 """What is kept of an exception in a batch: one text for operators, and one for its own user."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import msgspec
 
 from queue_service.batch.progress import RowError
-from queue_service.batch.sources.base import Page, SourceError
+from queue_service.batch.sources.base import SourceError, SourceFile
 from queue_service.outcomes import Fail
 from queue_service.tracebacks import describe, headline, storable
 
@@ -29,10 +32,23 @@ def reason_for_user(error: BaseException) -> str:
     return ""
 
 
-def encode_row_error(page: Page, index: int, text: str, reason: str) -> bytes:
+def reason_in(stored_error: str) -> str:
+    """Like `reason_for_user`, for the error of an item, of which only the text is left."""
+    kind, _, reason = headline(stored_error).partition(": ")
+    return reason if kind == f"{Fail.__module__}.{Fail.__name__}" else ""
+
+
+def stopped_at(text: str, label: Any, earlier_errors: int, max_errors: int | None) -> str:
+    """The error of a batch that one row too many has failed."""
+    excess = f", which is more than max_errors={max_errors} allows" * bool(earlier_errors)
+    return storable(f"{text}\nStopped at row {label!r}{excess}.")
+
+
+def encode_row_error(
+    label: Any, cells: Sequence[str], file: SourceFile | None, text: str, reason: str
+) -> bytes:
     """`text` comes from `explain`. Of a traceback, only the last exception is kept."""
     error = storable(text[text.rfind(headline(text)) :].partition("\n[SQL: ")[0], _LONGEST_REASON)
-    cells = tuple(page.cells(index))
     if len(msgspec.json.encode(cells)) > _LONGEST_CELLS:
         cells, error, reason = (), f"{error} {_NOT_KEPT}", f"{reason} {_NOT_KEPT}".lstrip()
-    return msgspec.json.encode(RowError(page.label(index), error, reason, page.file, cells))
+    return msgspec.json.encode(RowError(label, error, reason, file, tuple(cells)))

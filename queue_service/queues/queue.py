@@ -83,6 +83,10 @@ class Queue(Generic[T]):
     def backend(self) -> Backend:
         return self._settings.backend_of(self.name)
 
+    @property
+    def is_ordered(self) -> bool:
+        return self._settings.worker_settings(self.name).limits.ordered
+
     def create_queue(self) -> None:
         """Make the queue show up in `status` before it has items. Nothing else needs this."""
         self.backend.create_queue(self.name)
@@ -97,7 +101,7 @@ class Queue(Generic[T]):
     def create_item(self, data: T, **options: Unpack[ItemOptions]) -> int | None:
         """Add an item and return its id, or None if it was merged with one that has its `key`."""
         payload, connection = self.codec.encode(data), options.get("connection")
-        if options.get("group") is None and self._worker.limits.ordered:
+        if options.get("group") is None and self.is_ordered:
             raise self._needs_group()
         if not options:
             return self._settings.backend_of(self.name).add_ready(self.name, payload, 0, None)
@@ -113,7 +117,7 @@ class Queue(Generic[T]):
         """Add all of `items` or none, and return how many were not merged by their key."""
         (backend, placement), connection = self._check(options), options.get("connection")
         with Spool(items, self.codec, options.get("key"), options.get("group"), placement) as new:
-            if new.has_ungrouped and self._worker.limits.ordered:
+            if new.has_ungrouped and self.is_ordered:
                 raise self._needs_group()
             return backend.add(self.name, new, placement, connection).number if new else 0
 

@@ -22,6 +22,8 @@ from queue_service.backends.records import (
 )
 from queue_service.outcomes import Fail
 from queue_service.queues.item import Item
+from queue_service.queues.workers import Around, Worker
+from queue_service.runner.around import AroundCalls
 from queue_service.runner.claim import PendingWrites, SlotClaim
 from queue_service.runner.executor import Arguments, WorkerExecutor
 from queue_service.runner.recording import Recording
@@ -126,6 +128,10 @@ class _ChunkLease:
         self._by_id = self._by_id or {member.id: member for member in self.chunk.members}
         outcome = self.executor.outcome_of(error, self.claim, self._by_id[item_id])
         self.chunk.rejected[item_id] = outcome
+
+
+def executor_for(worker: Worker, around: Sequence[Around], calls: AroundCalls) -> WorkerExecutor:
+    return (ChunkExecutor if worker.options.chunk_size else WorkerExecutor)(worker, around, calls)
 
 
 def _members(chunks: Sequence[ClaimedItem]) -> list[ClaimedItem]:

@@ -64,8 +64,13 @@ class Runner:
         supervision: Supervision | None = None,
         *,
         listen: bool = False,
+        find_more: Callable[[], bool] | None = None,
     ) -> None:
-        """With `listen`, it polls often, and at once when a backend says that it has new items."""
+        """With `listen`, it polls often, and at once when a backend says that it has new items.
+
+        `find_more` is called before the run ends, and returns whether it has made items ready.
+        """
+        self._find_more, self._started_when_asked = find_more, -1
         supervision = supervision or Supervision(SlotTable(options.slots, supervised=False))
         self._executors = {executor.queue.name: executor for executor in executors}
         self._forever, self._listen = options.forever, listen
@@ -151,7 +156,7 @@ class Runner:
                 _start_thread("listener", queues.backend.listen, self.notify, self._ended)
             while True:
                 asked_for_items = self._step()
-                if self._is_over():
+                if self._is_over() and not self._found_more():
                     break
                 self._wait(0 if asked_for_items else self._idle_time())
         except BaseException as error:
@@ -376,6 +381,19 @@ class Runner:
             self._locked_since = 0
         unpolled = any(queues.poller.is_stale for queues in self._queue_sets)
         return self._slot_table.closed or not self._dispatcher.has_work(unpolled=unpolled)
+
+    def _found_more(self) -> bool:
+        """It asks again only after more items have run, so that the run does end."""
+        started, self._started_when_asked = self._started_when_asked, self._report.started
+        can_go_on = self._dispatcher.has_work(unpolled=True) and not self._slot_table.closed
+        if not (self._find_more and can_go_on and started < self._report.started):
+            return False
+        with suppress(DatabaseError):  # The next run goes on with them.
+            if self._find_more():
+                for queues in self._queue_sets:
+                    queues.poller.poll_soon()
+                return True
+        return False
 
     def _idle_time(self) -> float:
         moments = [self._dispatcher.changes_at()]

@@ -47,11 +47,16 @@ def test_stored_data_is_migrated_and_drained_whole(url, engine, backend, revisio
         assert service.run_queues("paused", "limited").processed == 0
         assert "AssertionError" in service.schedules()[0].last_error
         states = ["cancelled", "failed", "running", "succeeded"]
+        has_groups = revision >= "0005"
+        states[1:1] = ["failed"] * has_groups
         assert [batch.state for batch in service.batches()] == states
+        assert service.queue("ordered").stats().held_groups == has_groups
 
         service.database.clock_offset += 2 * 3600 * 10**6
         service.queue("paused").resume()
+        service.queue("fanned").resume()
         items.retry_failed()
+        service.queue("ordered").retry_failed()
         for batch in service.batches():
             service.resume_batch(batch.batch_id)
         assert service.run_cron().ok
@@ -61,6 +66,8 @@ def test_stored_data_is_migrated_and_drained_whole(url, engine, backend, revisio
         lives = [(i.data["name"], i.state, i.result) for i in app.life.queue.find_items()]
         assert lives == (LIVES if revision >= "0004" else [])
 
+    by_kind = sorted(app.in_groups, key=lambda each: str(each)[0])
+    assert by_kind == [1, 2, 3, "a1", "a2", "b1", "b2"] * has_groups
     finished = (True, [0, 2, "step 1", "step 2"], 1)
     assert sorted(app.seen, key=str) == sorted(
         [

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from sqlalchemy import bindparam, case, delete, select
 
 from queue_service.backends.records import ADD_BYTES, ADD_ITEMS, RESERVED
-from queue_service.backends.sql import failures, finish
+from queue_service.backends.sql import failures, finish, unfinished
 from queue_service.backends.sql.database import RUNNER_TIMEOUT, Database
 from queue_service.backends.sql.expressions import (
     NOW,
@@ -64,6 +64,8 @@ _NEWEST = (
     .limit(number("limit"))
     .offset(number("skipped"))
 )
+_ITEM_EXPIRY = select(items.c.expire).where(items.c.id == _c.item_id, items.c.token.is_(None))
+_DELAYED = _ALL.where(_c.ended == 0, _ITEM_EXPIRY.scalar_subquery() > NOW)
 _SAVE = (
     update_by_id(batches)
     .where(_THIS)
@@ -157,6 +159,11 @@ def newest(tx: Transaction, limit: int, offset: int) -> list[StoredBatch]:
     return [StoredBatch(*row) for row in tx.rows(_NEWEST, limit=limit, skipped=offset)]
 
 
+def delayed(tx: Transaction) -> list[StoredBatch]:
+    """The running batches that wait for something."""
+    return [StoredBatch(*row) for row in tx.rows(_DELAYED)]
+
+
 def save(tx: Transaction, batch: StoredBatch) -> None:
     over = int(batch.state != "running")
     tx.run(_SAVE, batch_id=batch.id, over=over, position=batch.checkpoint, **batch._asdict())
@@ -186,7 +193,7 @@ def prune(database: Database, age: int) -> bool:
             series, start = first[0]
             last = max(place for number, place in first if number == series)
             StoredList(old[0], series).remove(tx, start, last + 1)
-        else:
+        elif not unfinished.discard_some(tx, old[0]):
             tx.run(_REMOVE, batch_id=old[0])
 
     if old := database.read(lambda tx: tx.column(_OLD, age=age, limit=1), timeout=RUNNER_TIMEOUT):

@@ -41,6 +41,7 @@ _TO_RETRY = using_index(
     .with_for_update(),
     failures,
 )
+_LOCK = _TO_RETRY.with_only_columns(_f.id)
 _DISCARD = delete_by_id(failures).where(_OF_QUEUE)
 _NEXT = (
     select(_f.id)
@@ -127,6 +128,13 @@ def _taken_ids(tx: Transaction, ids: list[int]) -> set[int]:
 
 def discard(tx: Transaction, queue: str, ids: list[int]) -> int:
     return tx.change(_DISCARD, queue=queue, ids=ids) if ids else 0
+
+
+def take(tx: Transaction, queue: str, ids: list[int]) -> list[int]:
+    """Discard those of `ids` that are failed items of the queue, and return their ids."""
+    found = tx.column(_LOCK, queue=queue, ids=ids) if ids else []
+    discard(tx, queue, found)
+    return found
 
 
 def next_ids(tx: Transaction, queue: str, after: int, limit: int) -> list[int]:

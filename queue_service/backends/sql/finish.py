@@ -20,7 +20,16 @@ from queue_service.backends.records import (
     State,
     StoredError,
 )
-from queue_service.backends.sql import ended, failures, groups, limits, queues, series, tables
+from queue_service.backends.sql import (
+    ended,
+    failures,
+    groups,
+    limits,
+    queues,
+    series,
+    tables,
+    unfinished,
+)
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
@@ -34,6 +43,7 @@ from queue_service.backends.sql.expressions import (
 )
 from queue_service.backends.sql.tables import items
 from queue_service.backends.sql.transaction import Transaction
+from queue_service.backends.sql.unfinished import Cause
 from queue_service.times import UNITS, micros
 
 #: Cancelled and expired items are kept for at least this many seconds.
@@ -141,6 +151,7 @@ def end_items(
     if ending is None and token is not None:
         return _delete_unmarked(tx, ids, token)
     if ending is None:
+        unfinished.note(tx, ids, Cause.DELETED)
         deleted = _delete(tx, ids)
         groups.free(tx, ids)
         return deleted
@@ -151,6 +162,8 @@ def end_items(
         return len(ids)
     if may_repeat:
         end_items(tx, series.add_successors(tx, ids), Ending(queue, "failed"))
+    if state != "done":
+        unfinished.note(tx, ids, Cause.FAILED if state == "failed" else Cause.CANCELLED)
     if state == "failed":
         failures.keep(tx, ids)
     elif keep := keep if state == "done" else max(keep, _SHORTEST_KEEP):
@@ -178,11 +191,11 @@ def record(
     # A report must be stored before its item is kept, so the quick way is then left out too.
     lock_first = expect_locks or any(c.keep and c.outcome.action is Action.REPORT for c in changes)
     counts = [_end_without_locking(tx, change, wait, lock_first) for change in changes]
-    unfinished: dict[int, list[int]] = defaultdict(list)
+    left: dict[int, list[int]] = defaultdict(list)
     for change, count in zip(changes, counts, strict=True):
         if count < len(change.ids) and change.outcome.action is not Action.LOST:
-            unfinished[change.token] += change.ids
-    locks = {token: _lock(tx, token, ids, wait) for token, ids in unfinished.items()}
+            left[change.token] += change.ids
+    locks = {token: _lock(tx, token, ids, wait) for token, ids in left.items()}
     for change in changes:
         if change.ordered and change.token in locks:
             _keep_order(change, changes, *locks[change.token])

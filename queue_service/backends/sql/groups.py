@@ -21,6 +21,7 @@ from queue_service.backends.records import HeldGroup
 from queue_service.backends.sql.expressions import (
     among,
     delete_by_id,
+    delete_listed,
     number,
     update_by_id,
     using_index,
@@ -37,7 +38,8 @@ _NO_HOLDER = 1
 
 _h = group_heads.c
 _HEADS = using_index(select(_h.id, _h.queue, _h.group_hash).where(among(_h.id, "ids")), group_heads)
-_DELETE_HEADS = delete_by_id(group_heads).where(among(_h.id, "ids"))
+_DELETE_HEAD = delete_by_id(group_heads).where(among(_h.id, "ids"))
+_DELETE_HEADS = delete_listed(group_heads)
 _TAKE_FROM_HOLDER = update_by_id(items).where(among(items.c.id, "ids")).values(token=_NO_HOLDER)
 _FAILED = group_heads.join(failures, (failures.c.id == _h.id) & (failures.c.queue == _h.queue))
 _COUNT_HELD = select(_h.queue, func.count()).select_from(_FAILED).group_by(_h.queue)
@@ -87,7 +89,8 @@ def set_heads(tx: Transaction, queue: str, groups: Mapping[int, int]) -> None:
 
 def forget_heads(tx: Transaction, ids: list[int]) -> None:
     if ids:
-        tx.run(_DELETE_HEADS, ids=ids)
+        # One id may be on the app's connection, where `sql_safe_updates` would refuse a join.
+        tx.run(_DELETE_HEADS if len(ids) > 1 else _DELETE_HEAD, ids=ids)
 
 
 def heads_among(tx: Transaction, ids: list[int]) -> list[Row]:

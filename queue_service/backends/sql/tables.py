@@ -209,6 +209,18 @@ batch_entries = Table(
     Column("data", Bytes, nullable=False),
 )
 
+#: See `unfinished`.
+unfinished = Table(
+    "qs_unfinished",
+    metadata,
+    Column("id", Id, primary_key=True),
+    *map(_number, ("item_id", "batch_id", "cause", "reported")),
+    Column("batch_row", Bytes),
+    Column("errors", Bytes),
+    Column("data", Bytes, nullable=False),
+    Index("qs_unfinished_batch", "batch_id", "reported", "cause", "id"),
+)
+
 updates = Table(
     "qs_updates",
     metadata,

@@ -19,7 +19,7 @@ from queue_service.backends.records import ClaimedItem, ClaimRequest
 from queue_service.backends.sql import groups, limits
 from queue_service.backends.sql.expressions import (
     among,
-    delete_by_id,
+    delete_listed,
     number,
     tiebreak,
     using_index,
@@ -67,7 +67,7 @@ _ALL_OF_GROUPS = select(_t.id).where(
     among(_t.group_hash, "groups"), _t.queue.concat("") == bindparam("name")
 )
 _ALL_OF_GROUPS = _ALL_OF_GROUPS.limit(number("limit"))
-_DELETE_TURNS = delete_by_id(group_turns).where(among(_t.id, "ids"))
+_DELETE_TURNS = delete_listed(group_turns)
 _HEADS = (
     select(_h.group_hash, _h.id, _i.precedence, _i.position, _i.expire, _i.token, failures.c.id)
     .outerjoin_from(group_heads, items, (_i.id == _h.id) & (_i.group_hash == _h.group_hash))

@@ -27,7 +27,7 @@ STORED_AT = datetime(2027, 1, 1, 12, 0, 30, tzinfo=UTC)
 
 def build(url, *, healthy):
     """While it is not `healthy`, its work stops in every state that can be stored."""
-    service, seen = QueueService(url), []
+    service, seen, in_groups = QueueService(url), [], []
     service.database.clock_offset = to_stamp(STORED_AT) - to_stamp(datetime.now(UTC))
 
     @service.worker("items", max_attempts=2, backoff=600)
@@ -40,6 +40,21 @@ def build(url, *, healthy):
     def life(item, name: str) -> str:
         item.report(0.5, "half")
         return name
+
+    @service.worker("ordered", ordered=True, backoff=600)
+    def in_order(name):
+        if not healthy:
+            raise Fail("holds") if name == "a1" else ValueError("for now")
+        in_groups.append(name)
+
+    @service.worker("fanned", chunk_size=2, max_attempts=1)
+    def fanned(numbers, connection):
+        assert healthy or 1 not in numbers
+        in_groups.extend(numbers)
+
+    @service.operation
+    def fan_out(context):
+        context.fan_out(range(4), fanned)
 
     service.worker("paused")(seen.append)
     service.worker("limited", rate_limit="1/h", concurrency=1)(seen.append)
@@ -80,7 +95,13 @@ def build(url, *, healthy):
         context.finished, context.sandbox["half"] = 0.5 + 0.5 * healthy, True
 
     return SimpleNamespace(
-        service=service, seen=seen, life=life, rows=rows, steps=steps, finished=finished
+        service=service,
+        seen=seen,
+        in_groups=in_groups,
+        life=life,
+        rows=rows,
+        steps=steps,
+        finished=finished,
     )
 
 
@@ -96,7 +117,14 @@ def fill(url):
         app.life.using(group="group").enqueue("done")
         app.life.using(deadline=datetime(2020, 1, 1, tzinfo=UTC)).enqueue("expired")
         app.life.queue.cancel_item(app.life.enqueue("cancelled"))
+        service.queue("ordered").create_items(["a1", "a2", "b1", "b2"], group=lambda n: n[0])
+        service.queue("fanned").pause()
+        service.batch("fans out").add_operation("fan_out").start()
         service.run_cron()
+        service.queue("fanned").resume()
+        service.run_queues("fanned", items_limit=4)
+        service.queue("fanned").pause()
+        service.run_queues()
         app.life.using(key="series", repeat="0 13 * * *", deadline=7200).enqueue("repeats")
         marked = app.life.enqueue("cancelled while leased")
         app.life.queue.claim_item(600)
