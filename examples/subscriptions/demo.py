@@ -22,12 +22,12 @@ def main(count: int) -> None:
 
         step("A site with subscribers", f"python seed.py {count}")
         step(
-            "The main cron enqueues a check for each, here without waiting for the tick",
+            "The main cron starts a round of checks, here without waiting for the tick",
             "queue-service --app jobs.py cron --only enqueue_subscribers --force -v",
-            "queue-service --app jobs.py status",
+            "queue-service --app jobs.py batch list",
         )
         step(
-            "queue-cron runs the checks, and the notices that they enqueue",
+            "queue-cron runs the checks in chunks of 500, their notices, and then the summary",
             "queue-cron --app jobs.py --time-limit 5m -v",
             "queue-service --app jobs.py status",
         )
@@ -35,6 +35,8 @@ def main(count: int) -> None:
         with create_engine(url).connect() as connection:
             revoked = connection.scalar(select(func.count()).where(~Subscriber.has_access))
         notices = len(list(outbox.glob("*.txt")))
+        for summary in outbox.glob("admin/*.txt"):
+            click.echo(f"The summary: {summary.read_text('utf-8')}", nl=False)
         click.echo(f"Of {count:,} subscribers, {revoked:,} lost access; {notices:,} notices sent.")
 
 

@@ -1,6 +1,7 @@
 """Three times a day, check every subscriber, and tell those whose access has ended.
 
-A subscriber who renews gets a reminder three days before the new period ends.
+The site's owner gets a summary of each round. A subscriber who renews gets a reminder three days
+before the new period ends.
 """
 
 from dataclasses import dataclass
@@ -8,12 +9,13 @@ from datetime import UTC, date, datetime, time, timedelta
 
 from models import Subscriber
 from settings import DATABASE_URL, OUTBOX
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from queue_service import Item, QueueService
+from queue_service import BatchOutcome, Context, Item, QueryRows, QueueService
 
 service = QueueService(DATABASE_URL)
+ROUND = "Checking subscriptions"
 
 
 @dataclass
@@ -24,19 +26,44 @@ class Notice:
 
 @service.cron("0 */8 * * *")
 def enqueue_subscribers(session: Session) -> None:
-    ids = session.scalars(select(Subscriber.id).where(Subscriber.has_access))
-    # The key merges a check with one that still waits, so rounds do not pile up.
-    check_expiry.queue.create_items(ids, key=lambda number: f"subscriber:{number}")
+    """The session makes the batch commit together with this tick."""
+    if all(batch.done for batch in service.batches() if batch.title == ROUND):  # None piles up.
+        service.batch(ROUND, finished=round_ended).add_operation(expiry_round).start()
 
 
-@service.worker("subscriptions")
-def check_expiry(subscriber_id: int, session: Session) -> None:
-    """The revocation, its notice and the end of this item commit together, or not at all."""
-    # The row lock holds back a renewal that arrives between the check and the commit.
-    subscriber = session.get(Subscriber, subscriber_id, with_for_update=True)
-    if subscriber and subscriber.has_access and subscriber.paid_until < date.today():
+@service.operation
+def expiry_round(context: Context) -> None:
+    rows = QueryRows(select(Subscriber.id).where(Subscriber.has_access))
+    context.fan_out(rows, check_expiry, data=lambda row: row.id, max_errors=100)
+
+
+@service.worker("subscriptions", chunk_size=500)
+def check_expiry(ids: list[int], session: Session) -> None:
+    """The revocations, their notices and the end of these items commit together, or not at all."""
+    # The row locks hold back a renewal that arrives between the check and the commit.
+    subscribers = session.scalars(
+        select(Subscriber).where(Subscriber.id.in_(ids)).with_for_update()
+    )
+    expired = [each for each in subscribers if each.has_access and each.paid_until < date.today()]
+    for subscriber in expired:
         subscriber.has_access = False
-        send_notice.queue.create_item(Notice(subscriber.email, subscriber.paid_until))
+    send_notice.queue.create_items(Notice(each.email, each.paid_until) for each in expired)
+
+
+@service.batch_finished
+def round_ended(outcome: BatchOutcome, session: Session) -> None:
+    """It runs once, after every check of the round has ended."""
+    active = session.scalar(select(func.count()).where(Subscriber.has_access))
+    ending = "is complete" if outcome.success else "was stopped"
+    send_summary.enqueue(
+        f"The round {ending}: {active:,} have access, and {len(outcome.errors):,} checks failed."
+    )
+
+
+@service.task(name="summaries")
+def send_summary(item: Item[object], text: str) -> None:
+    (OUTBOX / "admin").mkdir(parents=True, exist_ok=True)
+    (OUTBOX / "admin" / f"{item.item_id}.txt").write_text(f"{text}\n", "utf-8")
 
 
 @service.worker("notices")

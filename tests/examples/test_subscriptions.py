@@ -23,17 +23,22 @@ def revoked(engine):
 def test_expired_subscribers_lose_access_and_get_one_notice(example, engine, service):
     example.command(*HOOK)
     example.command(*HOOK)
-    assert service.queue("subscriptions").number_of_items() == 50
+    assert len(service.batches()) == 1
+    service.queue("subscriptions").pause()
+    example.command("queue-cron")
+    assert (service.queue("subscriptions").number_of_items(), example.summaries()) == (50, [])
+    service.queue("subscriptions").resume()
 
     with engine.begin() as connection:
         connection.execute(text("UPDATE subscribers SET paid_until = '2999-01-01' WHERE id = 5"))
         connection.execute(text("DELETE FROM subscribers WHERE id = 10"))
     assert example.command("queue-cron", "--time-limit", 60) == ""
     assert revoked(engine) == example.notified() == addresses(range(15, 51, 5))
+    assert example.summaries() == ["The round is complete: 41 have access, and 0 checks failed."]
 
     service.queue("subscriptions").create_item(15)
     next_round = example.command("queue-service", "cron", "--force", "-v", "--time-limit", 60)
-    assert "42 processed" in next_round
+    assert "43 processed" in next_round
     assert example.notified() == addresses(range(15, 51, 5))
 
 
@@ -47,12 +52,14 @@ def test_a_revocation_that_cannot_commit_sends_no_notice(example, engine, servic
     example.command("queue-service", "cron", "--force")
     assert revoked(engine) == example.notified() == addresses(range(10, 51, 5))
     assert service.queue("subscriptions").number_of_items() == 1
+    assert example.summaries() == []
 
 
 def test_the_demo_tells_what_happened_and_leaves_nothing_behind(tmp_path):
     example = Subscriptions(tmp_path)
     output = example.script("demo.py", 100)
-    assert "120 processed, 0 retried, 0 failed" in output
+    assert "121 processed, 0 retried, 0 failed" in output
+    assert "The summary: The round is complete: 80 have access" in output
     assert output.endswith("Of 100 subscribers, 20 lost access; 20 notices sent.\n")
     assert not [*example.folder.glob("site.db*"), *example.folder.glob("outbox")]
 

@@ -30,6 +30,9 @@ class Subscriptions:
         notices = self.folder.glob("outbox/*.txt")
         return sorted(notice.read_text().split()[1].rstrip(",") for notice in notices)
 
+    def summaries(self):
+        return [each.read_text().strip() for each in self.folder.glob("outbox/admin/*.txt")]
+
     def _run(self, program, *arguments):
         command = [self._programs / program, *map(str, arguments)]
         done = subprocess.run(
