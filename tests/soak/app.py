@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy import text
@@ -15,7 +15,7 @@ from sqlalchemy.exc import DBAPIError
 
 from queue_service import QueueService
 from queue_service.backends.sql import finish
-from tests.soak.ledger import LEASE_TIME, PLAIN_ITEM_TIME, backends
+from tests.soak.ledger import GROUP_LIMITS, LEASE_TIME, PLAIN_ITEM_TIME, backends, group_of
 
 DATA = Path(os.environ["SOAK_DATA"])
 service = QueueService(os.environ["SOAK_URL"], backends=backends(DATA))
@@ -145,3 +145,66 @@ def write_rows(context, count):
         write(context.connection, "batch", n)
 
     context.each(range(count), row)
+
+
+@service.worker("chunked", chunk_size=20, **options)
+def chunked(numbers, items, connection):
+    """Now and then one item fails its chunk, which must be halved."""
+    for item in items:
+        write(connection, "chunked", item.data, note_start("chunked", item.data, item))
+        assert item.data % 97 or item.attempts > 1
+
+
+@contextmanager
+def noting_span(kind, item):
+    """Note from when to when the item ran under its first lease, in microseconds."""
+    began = time.time()
+    yield
+    ended = min(time.time(), item.expire.timestamp())
+    os.write(
+        journal, f"span/{kind}/{group_of(item.data)} {began * 1e6:.0f} {ended * 1e6:.0f}\n".encode()
+    )
+
+
+@service.worker("ordered", ordered=True, **options)
+def ordered(n, item):
+    with noting_span("ordered", item):
+        time.sleep(PLAIN_ITEM_TIME)
+        assert n % 97 or item.attempts > 1
+        note_start("ordered", n, item)
+
+
+@service.worker("ordered-writes", ordered=True, **options)
+def ordered_writes(n, item, connection):
+    write(connection, "ordered-writes", n, note_start("ordered-writes", n, item))
+    advance = text("UPDATE latest SET n = :n WHERE id = :id AND n < :n")
+    if not connection.execute(advance, {"n": n, "id": int(group_of(n))}).rowcount:
+        write(connection, "overtaken", n)
+    assert n % 97 or item.attempts > 1
+
+
+@service.worker("limited", group_concurrency=GROUP_LIMITS["limited"], **options)
+def limited(n, item):
+    with noting_span("limited", item):
+        time.sleep(10 * PLAIN_ITEM_TIME)
+        note_start("limited", n, item)
+
+
+@service.worker("fanned", chunk_size=10, **options)
+def fanned(numbers, connection):
+    for n in numbers:
+        write(connection, "fanned", n)
+
+
+@service.operation
+def fan_out(context, first, stop):
+    if context.fan_out(range(first, stop), fanned):
+        context.results += [first, stop]
+
+
+@service.batch_finished
+def round_ended(outcome, connection):
+    first, stop = outcome.results
+    count = text("SELECT count(*) FROM writes WHERE kind = 'fanned' AND n >= :a AND n < :b")
+    is_complete = connection.scalar(count, {"a": first, "b": stop}) == stop - first
+    write(connection, "callback" if is_complete else "early callback", first)

@@ -13,7 +13,16 @@ from sqlalchemy import NullPool, create_engine, text
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from queue_service import CommitUnknown, DatabaseUnavailable, QueueService
-from tests.soak.ledger import LEASE_TIME, QUEUES, Promises, audit, backends
+from tests.soak.ledger import (
+    GROUP_LIMITS,
+    GROUPS,
+    LEASE_TIME,
+    QUEUES,
+    Promises,
+    audit,
+    backends,
+    group_of,
+)
 from tests.soak.runners import Runners
 from tests.support.proxy import Proxy
 from tests.support.servers import SERVERS
@@ -35,8 +44,9 @@ class Soak:
     def run(self):
         with ExitStack() as stack:
             self._set_up(stack)
-            with ThreadPoolExecutor(len(QUEUES)) as pool:
+            with ThreadPoolExecutor(len(QUEUES) + 1) as pool:
                 producers = [pool.submit(self._produce, queue) for queue in QUEUES]
+                producers.append(pool.submit(self._fan_out))
                 try:
                     self._break_things()
                     self._progress = 1
@@ -68,9 +78,12 @@ class Soak:
             connection.execute(text("CREATE TABLE produced (n BIGINT PRIMARY KEY)"))
             connection.execute(text("CREATE TABLE counters (id INT PRIMARY KEY, n INT)"))
             connection.execute(text("INSERT INTO counters VALUES (0, 0), (1, 0)"))
+            connection.execute(text("CREATE TABLE latest (id INT PRIMARY KEY, n BIGINT)"))
+            groups = [{"id": group} for group in range(GROUPS)]
+            connection.execute(text("INSERT INTO latest VALUES (:id, -1)"), groups)
         self._service = stack.enter_context(QueueService(far_url, backends=self._backends))
         self._promises, self._progress, self._over = Promises(), 0, False
-        self._start_batch()
+        self._start_batches()
         self._journal = folder / "journal"
         common = {**os.environ, "SOAK_JOURNAL": str(self._journal), "SOAK_DATA": str(data)}
         common["SOAK_WITHOUT_TOKEN_CHECK"] = "1" * self.without_token_check
@@ -80,15 +93,40 @@ class Soak:
         self._chance = random.Random(self.seed)
         self._runners = stack.enter_context(Runners(environments, log, self._chance))
 
-    def _start_batch(self):
+    def _start_batches(self):
         @self._service.operation
         def write_rows(context, count):
             """Only its name is stored. The runners have the real one."""
 
+        self._service.operation(name="fan_out")(lambda context, first, stop: None)
+        self._service.batch_finished(name="round_ended")(lambda outcome: None)
         count = self.items // 10
         batch = self._service.batch("Soak", lease_time=LEASE_TIME)
-        self._batch_id = batch.add_operation(write_rows, count).start()
+        self._batch_ids = [batch.add_operation(write_rows, count).start()]
         self._promises.numbers["batch"] = set(range(count))
+
+    def _start_fan_out(self, number, size):
+        """Returns whether the database answered. A start that may have happened is looked for."""
+        title, first = f"Round {number}", number * size
+        with suppress(DatabaseUnavailable):
+            started = [b.batch_id for b in self._service.batches(10_000) if b.title == title]
+            batch = self._service.batch(title, finished="round_ended", lease_time=LEASE_TIME)
+            batch.add_operation("fan_out", first, first + size)
+            self._batch_ids += started or [batch.start()]
+            self._promises.numbers["fanned"].update(range(first, first + size))
+            self._promises.numbers["callback"].add(first)
+            return True
+        return False
+
+    def _fan_out(self):
+        """A round starts with every fifth fault."""
+        rounds, number = max(1, self.faults // 5), 0
+        while number < rounds and not self._over:
+            is_due = number < rounds * self._progress
+            if is_due and self._start_fan_out(number, self.items // 10 // rounds):
+                number += 1
+            else:
+                time.sleep(0.05)
 
     def _break_things(self):
         crash_at = {self.faults * (2 * n + 1) // (2 * self.crashes) for n in range(self.crashes)}
@@ -114,6 +152,10 @@ class Soak:
             "plain": (3 * fifth, CHUNK),
             "apart": (fifth, CHUNK),
             "transactional": (fifth, CHUNK),
+            "chunked": (fifth, CHUNK),
+            "ordered": (fifth // 2, CHUNK),
+            "ordered-writes": (fifth // 4, CHUNK),
+            "limited": (fifth // 4, CHUNK),
             "slow": (self.faults, 1),
             "misbehaving": (9 * self.faults, 9),
         }[name]
@@ -127,7 +169,7 @@ class Soak:
                 if name == "transactional":
                     self._enqueue_in_own_transaction(queue, numbers)
                 else:
-                    queue.create_items(numbers)
+                    queue.create_items(numbers, group=group_of if name in GROUP_LIMITS else None)
             except CommitUnknown:
                 number += size  # they may exist or not, so nothing is promised of them
             except (DatabaseUnavailable, DBAPIError):
@@ -145,9 +187,10 @@ class Soak:
     def _unfinished(self, failed):
         with QueueService(self._url, backends=self._backends) as service:
             stats = [service.queue(name).stats() for name in QUEUES]
-            batch = service.batch_progress(self._batch_id)
+            stats.append(service.queue("fanned").stats())
+            batches = list(map(service.batch_progress, self._batch_ids))
         left = sum(s.waiting + s.delayed + s.leased + s.failed * failed for s in stats)
-        return left + (not (batch.success if failed else batch.done))
+        return left + sum(not (batch.success if failed else batch.done) for batch in batches)
 
     def _settle(self):
         left = self._unfinished(failed=False)
