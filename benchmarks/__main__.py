@@ -34,7 +34,8 @@ _LISTING = "\n".join(f"{name:15} {function.__doc__}" for name, function in SCENA
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Save the results, for: python -m benchmarks.publish FILE",
 )
-def main(names: tuple[str, ...], quick: bool, file: Path | None) -> None:
+@click.option("--database", type=click.Choice(list(TITLES)), help="Leave the others out.")
+def main(names: tuple[str, ...], quick: bool, file: Path | None, database: str | None) -> None:
     """Time the named scenarios, or all, on throwaway databases with durable commits.
 
     They are kept under $TMPDIR, which should be on a real disk.
@@ -46,6 +47,7 @@ def main(names: tuple[str, ...], quick: bool, file: Path | None) -> None:
     with Bench(quick=quick) as bench:
         for name in TITLES.keys() - bench.databases:
             click.echo(f"Skipping {TITLES[name]}: its server program is not installed.")
+        bench.databases = [name for name in bench.databases if database in (None, name)]
         for name in names or SCENARIOS:
             click.secho(f"{name}: {SCENARIOS[name].__doc__}", bold=True)
             began = monotonic()

@@ -1,11 +1,16 @@
-"""The app that the commands run. Run as a script, it enqueues: jobs.py QUEUE COUNT."""
+"""The app that the commands run. Run as a script, it enqueues: jobs.py QUEUE COUNT.
+
+Without a count, it enqueues the ids in the table `numbers`, and drains them too.
+"""
 
 import asyncio
 import os
 import sys
 import time
 
-from queue_service import QueueService
+from sqlalchemy import column, select, table
+
+from queue_service import QueryRows, QueueService
 
 service = QueueService(os.environ["BENCHMARK_URL"])
 
@@ -47,10 +52,24 @@ def compute(rounds):
     tell(began)
 
 
+NUMBERS = select(table("numbers", column("id")))
+
+
+@service.operation
+def fan_out(context):
+    context.fan_out(QueryRows(NUMBERS, key="id"), do_nothing, data=lambda row: row.id)
+
+
 @service.cron("0 0 1 1 *")
 def yearly():
     """Gives an idle daemon a schedule to watch."""
 
 
 if __name__ == "__main__":
-    service.queue(sys.argv[1]).create_items(range(int(sys.argv[2])))
+    queue = service.queue(sys.argv[1])
+    if sys.argv[2:]:
+        queue.create_items(range(int(sys.argv[2])))
+    else:
+        with service.database.engine.connect() as connection:
+            queue.create_items(connection.scalars(NUMBERS, execution_options={"yield_per": 10_000}))
+        print(service.run_queues(queue.name, time_limit=3600).processed)
