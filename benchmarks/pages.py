@@ -3,8 +3,10 @@
 import subprocess
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
+from flask.testing import FlaskClient
 from sqlalchemy import insert, literal, select
 
 from benchmarks.harness import TITLES, Bench, expect, scenario, timed
@@ -39,6 +41,32 @@ def pages(bench: Bench) -> Iterator[Result]:
 
 
 @scenario
+def search(bench: Bench) -> Iterator[Result]:
+    """The first page of search results, over a million items and 100,000 failures."""
+    count = bench.size(1_000_000, quick=2_000)
+    for database in bench.databases:
+        with bench.scope():
+            service = bench.service(bench.url(database))
+            # It is the oldest item, so a search for text finds it last.
+            wanted = service.queue("q").create_item("Иванова", key="invoice:7", group="acme")
+            _fill(service, count, None, group=lambda member: f"customer:{member['id'] % 10_000}")
+            client = create_app(service, authorize=lambda request: True).test_client()
+            texts = {"иванова": 1, "nobody at all": 0, "example.org": 100, "member123@": 2}
+            by_text = [partial(_search, client, text, "any", n) for text, n in texts.items()]
+            exact = {(wanted, "id"): 1, ("invoice:7", "key"): 1, ("acme", "group"): 1}
+            exact["customer:7", "group"] = min(50, count // 10_000 or 1) + (count // 100_000 or 1)
+            by_index = [partial(_search, client, *asked, n) for asked, n in exact.items()]
+            where = f"{count:,} items, {TITLES[database]}"
+            slowest = max(bench.medians(*by_text))
+            yield Result(
+                f"Slowest search for text: {where}", slowest, target=2, unit="s", at_most=True
+            )
+            slowest = 1000 * max(bench.medians(*by_index))
+            path = f"Slowest search by id, key or group: {where}"
+            yield Result(path, slowest, target=100, unit="ms", at_most=True)
+
+
+@scenario
 def counters(bench: Bench) -> Iterator[Result]:
     """What the counters behind rates and charts cost a drain of no-op items."""
     count = bench.size(50_000, quick=2_000)
@@ -58,19 +86,21 @@ def counters(bench: Bench) -> Iterator[Result]:
         yield Result(f"Drain, {TITLES[database]}", ours, "With no counters", bare, target=0.95)
 
 
-def _fill(service: QueueService, count: int, delay: int | None) -> None:
+def _fill(service: QueueService, count: int, delay: int | None, **options: Any) -> None:
     """A tenth as many failures are copied in, which is much quicker than making them fail."""
     members = ({"id": n, "email": f"member{n}@example.org"} for n in range(count))
-    service.queue("q").create_items(members, delay=delay)
+    service.queue("q").create_items(members, delay=delay, **options)
     service.queue("q").create_items(range(10), priority=1)
     service.queue("q").claim_items(10, lease_time=3600)
     c = items.c
     copies = select(
         *(c.id + 10 * count, c.queue, c.precedence, c.created, c.due, c.attempts + 1, c.item_key),
-        *(literal(_ERRORS), c.data),
-    ).limit(count // 10)
+        *(literal(_ERRORS), c.data, c.item_group),
+    )
+    copies = copies.where(c.item_key.is_(None)).order_by(c.id).limit(count // 10)
+    names = [*failures.c.keys()[:9], "item_group"]
     with service.database.engine.begin() as connection:
-        connection.execute(insert(failures).from_select(failures.c.keys()[:9], copies))
+        connection.execute(insert(failures).from_select(names, copies))
 
 
 def _status(url: str, count: int) -> None:
@@ -86,6 +116,14 @@ def _slowest_page(service: QueueService) -> float:
         expect(client.get(path).status_code, 200, f"from {path}")
 
     return max(timed(partial(visit, path)) for path in _PAGES)
+
+
+def _search(client: FlaskClient, text: object, field: str, matches: int) -> float:
+    def visit() -> None:
+        page = client.get("/search", query_string={"q": text, "in": field})
+        expect(page.text.count('aria-label="Select item'), matches, f"matches of {text}")
+
+    return timed(visit)
 
 
 def _within_a_second(path: str, seconds: float) -> Result:

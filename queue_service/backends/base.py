@@ -240,8 +240,8 @@ class Backend(Protocol):
     def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
         """A page of queued items in about the order in which they run, or of the newest failed."""
 
-    def find(self, queues: list[str], wanted: Filter, limit: int) -> list[Found]:
-        """The newest items of these queues that match."""
+    def find(self, queues: list[str] | None, wanted: Filter, limit: int) -> list[Found]:
+        """The newest items that match, of these queues or of all that are not reserved."""
         return []
 
     def held_groups(self, queue: str, limit: int) -> list[HeldGroup]:

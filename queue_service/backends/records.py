@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, IntEnum, auto
 from time import monotonic
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -317,6 +317,8 @@ class StoredItem(NamedTuple):
     @property
     def since(self) -> int:
         """When it ended or, if it has not, when it was enqueued, replaced or retried by hand."""
+        if self.due is None and not (self.state == "failed" and self.errors):
+            return 0  # Its backend only estimates the moment, and differently each time.
         if self.state not in QUEUED_STATES:
             return self.moment
         return self.due if self.due and self.errors and not self.attempts else self.created
@@ -325,7 +327,7 @@ class StoredItem(NamedTuple):
 class Found(NamedTuple):
     """Enough of an item to tell later whether it is still as it was seen."""
 
-    id: int
+    id: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
     queue: str
     state: State
     since: int

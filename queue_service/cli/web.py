@@ -70,4 +70,7 @@ def _listen(app: Any, host: str, port: int) -> Any:
         raise SetupError(
             f"Cannot listen on {host}, port {port}: {error}. Give another --host or --port."
         ) from None
-    return create_server(app, sockets=[listener], threads=_THREADS)
+    # A proxy's headers must reach the app, which learns from them that the browser uses HTTPS.
+    return create_server(
+        app, sockets=[listener], threads=_THREADS, clear_untrusted_proxy_headers=False
+    )

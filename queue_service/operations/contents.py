@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from queue_service.backends.base import Backend, Feature
-from queue_service.backends.records import QUEUED_STATES, RESERVED, STATES, State
+from queue_service.backends.records import QUEUED_STATES, RESERVED, STATES, State, StoredItem
 from queue_service.backends.subclass import backend_for_operations
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.item import ItemInfo
@@ -21,7 +21,7 @@ PREVIEW = 200
 
 def listable_states(service: QueueService, queue: str) -> tuple[State, ...]:
     """The states in which the queue's backend can list items."""
-    return STATES if Feature.LISTING in _backend(service.queue(queue)).features else ("failed",)
+    return STATES if Feature.LISTING in backend_of(service.queue(queue)).features else ("failed",)
 
 
 def items(
@@ -44,7 +44,7 @@ def items(
     check_integer(limit, "limit", 0)
     check_integer(offset, "offset", 0)
     source = service.queue(queue)
-    backend = _backend(source)
+    backend = backend_of(source)
     if (key, group, search) == (None, None, None):
         ids = backend.list_ids(source.name, state, limit, offset)
     else:
@@ -57,10 +57,17 @@ def items(
 
 def show(service: QueueService, item_id: int, *, queue: str | None = None) -> ItemInfo:
     """One item in any state. `queue` is needed only if two databases both have the id."""
+    owner, stored = stored_item(service, item_id, queue)
+    return owner.describe(stored)
+
+
+def stored_item(
+    service: QueueService, item_id: int, queue: str | None
+) -> tuple[Queue[Any], StoredItem]:
     (owner,) = _locate(service, [item_id], queue)
-    for stored in _backend(owner).get_items([item_id]):
-        return owner.describe(stored)
-    raise _not_found([item_id], queue, [_backend(owner)])
+    for stored in backend_of(owner).get_items([item_id]):
+        return owner, stored
+    raise _not_found([item_id], queue, [backend_of(owner)])
 
 
 def retry(service: QueueService, *ids: int, queue: str | None = None) -> int:
@@ -86,7 +93,7 @@ def cancel(service: QueueService, *ids: int, queue: str | None = None) -> int:
 def delete(service: QueueService, *ids: int, queue: str | None = None) -> int:
     """Delete items in any state. If any id is unknown, none is deleted."""
     return sum(
-        _backend(owner).delete(owner.name, some)
+        backend_of(owner).delete(owner.name, some)
         for owner, states in _locate(service, ids, queue).items()
         for some in pages_of(list(states))
     )
@@ -98,7 +105,7 @@ def _locate(
     """The queues that hold these items, with the state of each item."""
     wanted = list(dict.fromkeys(check_integer(item_id, "The item id", 0) for item_id in ids))
     names = service.registry.workers if queue is None else [queue]
-    known = {name: _backend(service.queue(name)) for name in names}
+    known = {name: backend_of(service.queue(name)) for name in names}
     backends = list(dict.fromkeys(service.registry.backends * (queue is None) + [*known.values()]))
     owners: dict[int, str] = {}
     by_queue = {}
@@ -125,7 +132,7 @@ def _locate(
     return by_queue
 
 
-def _backend(queue: Queue[Any]) -> Backend:
+def backend_of(queue: Queue[Any]) -> Backend:
     return backend_for_operations(queue, Queue)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from difflib import get_close_matches
 from typing import Any
 
 from queue_service.backends.base import Backend
@@ -148,6 +149,15 @@ def queue_status(service: QueueService, name: str, *, has_app: bool = True) -> Q
 def held_groups(service: QueueService, queue: str, limit: int = 50) -> list[HeldGroup]:
     """The ordered groups of a queue that wait for a failed item, oldest item first."""
     return service.queue(queue).backend.held_groups(queue, check_integer(limit, "limit", 0))
+
+
+def require_queue(service: QueueService, name: str) -> None:
+    """Raise unless `status` would list this queue."""
+    if name in service.registry.workers or service.queue(name).number_of_items():
+        return
+    if name not in (known := [each.name for each in status(service).queues]):
+        similar = "".join(f" Did you mean {n!r}?" for n in get_close_matches(name, known, 1))
+        raise NotFoundError(f"There is no queue {name!r}: it has no worker and no items.{similar}")
 
 
 def throughput(

@@ -1,7 +1,7 @@
 """What a queue hands out and tells about its items."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
 
 from queue_service.backends.records import (
@@ -144,6 +144,8 @@ class ItemInfo:
     runner: str | None = None
     #: Whether it is still leased, but will end as cancelled.
     cancelling: bool = False
+    #: The time zone of `repeat`.
+    repeat_zone: str | None = None
 
     @property
     def error(self) -> str | None:
@@ -183,6 +185,7 @@ class ItemInfo:
             result_json=result_json,
             runner=stored.runner,
             cancelling=stored.cancelling,
+            repeat_zone=stored.repeat and _zone_name(stored.repeat.zone),
         )
 
 
@@ -232,6 +235,10 @@ def _read_result(item: StoredItem, codec: Codec) -> tuple[Any, str | None, str |
         return None if is_cut else codec.decode(stored, "The result"), None, text
     except PayloadError as error:
         return None, str(error), None
+
+
+def _zone_name(zone: str | int) -> str:
+    return zone if isinstance(zone, str) else str(timezone(timedelta(seconds=zone)))
 
 
 def _best_reading(payload: bytes, codec: Codec, text: str) -> Any:

@@ -6,13 +6,25 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
-from flask import abort, current_app, g, make_response, redirect, render_template, request
+from flask import (
+    Blueprint,
+    abort,
+    current_app,
+    g,
+    make_response,
+    redirect,
+    render_template,
+    request,
+    url_for,
+)
 from werkzeug import Response
 
 from queue_service.errors import SetupError
 from queue_service.web.context import set_cookie, settings
 
 View = TypeVar("View", bound=Callable[..., Any])
+
+pages = Blueprint("access", __name__)
 
 _CSRF = "qs_csrf"
 _self_guarded: set[Callable[..., Any]] = set()
@@ -32,6 +44,8 @@ def guard() -> Response | None:
         return signed_in
     if refused := refusal():
         return refused
+    if "token" in request.form or ("token" in request.args and settings().token):
+        return redirect(_after_sign_in(), 303)  # It is an old one, but they have signed in since.
     g.admitted = True
     if request.method == "POST":
         check_csrf()
@@ -54,7 +68,7 @@ def refusal() -> Response | None:
         )
     if not token:
         abort(403, "This page is for operators. Sign in to the site first.")
-    page = render_template("sign_in.html", wrong="token" in request.values)
+    page = render_template("sign_in.html", target=_after_sign_in())
     return make_response(page, 401, {"WWW-Authenticate": "Bearer"})
 
 
@@ -78,14 +92,35 @@ def check_csrf() -> None:
         abort(403, "This form is stale or from another site. Go back, reload and try again.")
 
 
+def can_sign_out() -> bool:
+    """Whom `authorize` admits, the site signs out."""
+    token = settings().token
+    return bool(token and _sign_in_cookie(token)[0] in request.cookies)
+
+
+@pages.post("/sign-out")
+def sign_out() -> Response:
+    if token := settings().token:
+        set_cookie(_sign_in_cookie(token)[0], "", max_age=0)
+    return redirect(url_for("queues.overview"), 303)
+
+
 def _sign_in() -> Response | None:
     """Trade the token for a cookie, and take it out of the address bar."""
     token = settings().token
-    if not (token and matches(request.values.get("token"), token)):
+    offered = request.form.get("token") or request.args.get("token", "")
+    if not (token and matches(offered.strip(), token.strip())):
         return None
     set_cookie(*_sign_in_cookie(token))
+    return redirect(_after_sign_in(), 303)
+
+
+def _after_sign_in() -> str:
+    """The page that was asked for, without the token. A change that was asked for is dropped."""
+    if not current_app.url_map.bind("").test(request.path, "GET"):
+        return url_for("queues.overview")
     query = urlencode([pair for pair in request.args.items(multi=True) if pair[0] != "token"])
-    return redirect(f"{quote(request.script_root + request.path)}?{query}".rstrip("?"), 303)
+    return f"{quote(request.script_root + request.path)}?{query}".rstrip("?")
 
 
 def _has_token(token: str) -> bool:

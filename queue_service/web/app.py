@@ -11,12 +11,12 @@ from queue_service.operations.health_checks import DEFAULT_LIMIT
 from queue_service.service import QueueService
 from queue_service.times import Duration, seconds
 from queue_service.tracebacks import describe
-from queue_service.web import access, api, batches, queues, schedules, templating
+from queue_service.web import access, api, batches, changes, queues, schedules, search, templating
 from queue_service.web.context import EXTENSION, Authorize, Settings
 
 log = logging.getLogger("queue_service")
 
-_LARGEST_FORM = 64 * 1024
+_LARGEST_FORM = 256 * 1024
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self';"
     " img-src 'self'; connect-src 'self'; base-uri 'none'; frame-ancestors 'self'",
@@ -53,7 +53,7 @@ def create_app(
     app.before_request(access.guard)
     app.after_request(_add_headers)
     app.register_error_handler(Exception, _error_page)
-    for module in (queues, schedules, batches, api):
+    for module in (access, queues, search, changes, schedules, batches, api):
         app.register_blueprint(module.pages)
     templating.install(app)
     return app

@@ -44,7 +44,7 @@ def service() -> QueueService:
 
 def set_cookie(name: str, value: str, *, max_age: int | None = None) -> None:
     """It is kept to the app's own prefix."""
-    path, secure = quote(request.script_root) or "/", request.is_secure
+    path, secure = quote(request.script_root) or "/", _is_https()
 
     @after_this_request
     def add(response: Response) -> Response:
@@ -54,12 +54,26 @@ def set_cookie(name: str, value: str, *, max_age: int | None = None) -> None:
         return response
 
 
+def _is_https() -> bool:
+    """Anyone may send these headers, but all that they gain is a stricter cookie."""
+    header = request.headers.get
+    return (
+        request.is_secure
+        or header("X-Forwarded-Proto", "").lower().startswith("https")
+        or "proto=https" in header("Forwarded", "").lower().replace('"', "")
+        or header("Origin", "").startswith("https:")
+    )
+
+
 def redirect_with_notice(location: str, notice: str) -> Response:
     set_cookie(_NOTICE, notice, max_age=60)
     return redirect(location, 303)
 
 
 def take_notice() -> str | None:
+    """A refresh that crosses a change must leave its notice for the page that follows."""
+    if request.headers.get("Sec-Fetch-Dest") == "empty":
+        return None
     if notice := request.cookies.get(_NOTICE):
         set_cookie(_NOTICE, "", max_age=0)
     return notice

@@ -16,6 +16,8 @@ from queue_service import (
     SuspendQueue,
     operations,
 )
+from queue_service.operations.search import Query, Search
+from queue_service.operations.selection import Selection, change
 from queue_service.times import micros
 from tests.backends.own_storage import OwnStorage
 
@@ -401,6 +403,21 @@ def test_operators_can_list_show_retry_and_delete_failed_items(service, queue):
     assert [item.data for item in page] == ["provolone", "tofu"]
     assert "bread" in operations.show(service, ids[0]).error
     assert operations.retry(service, ids[0]) == operations.delete(service, ids[1]) == 1
+    assert counts(queue) == (1, 0, 0, 2)
+
+
+def test_operators_can_search_failed_items_and_change_the_matches(service, queue):
+    service.worker("q")(lambda data: throw(Fail(data)))
+    queue.create_items(GROCERIES)
+    assert run(service) == (0, 0, 4)
+    rows, _ = Search(service, Query(text="PRO")).page()
+    assert [(row.item.data, row.excerpt.text) for row in rows] == [
+        ("sprouts", "pro"),
+        ("provolone", "pro"),
+    ]
+    assert change(service, "retry", Selection.of_rows([rows[0].found])).done == 1
+    matches = Selection.of_query(service, Query(states=("failed",), text="pro"), None)
+    assert change(service, "delete", matches).done == 1
     assert counts(queue) == (1, 0, 0, 2)
 
 

@@ -1,11 +1,11 @@
-import re
-
 import pytest
+from werkzeug.datastructures import MultiDict
 from werkzeug.exceptions import NotFound
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
 from queue_service.web import create_app
+from tests.support.pages import Forms, words
 
 PREFIX = "/admin/queues"
 
@@ -28,7 +28,20 @@ class Visitor(Client):
         """The words on a page."""
         response = self.visit(path)
         assert response.status_code == 200, response.text
-        return " ".join(re.sub(r"<[^>]*>", " ", response.text).split())
+        return words(response)
+
+    def press(self, page, label, *, ticks=()):
+        """Press the first button with this label, on a page that may have been shown long ago."""
+        button = next(each for each in Forms(page.text).buttons if each["label"] == label)
+        ticked = [f"Select item {item_id}" for item_id in ticks]
+        fields = [
+            (field["name"], field.get("value", ""))
+            for field in [*button["form"]["inputs"], button]
+            if "name" in field
+            and (field.get("type") != "checkbox" or field["aria-label"] in ticked)
+        ]
+        action = button.get("formaction") or button["form"]["action"]
+        return self.post(action, data=MultiDict(fields), follow_redirects=True)
 
 
 @pytest.fixture
@@ -39,7 +52,7 @@ def visitor(service):
 @pytest.fixture
 def operator(visitor):
     operator = visitor(authorize=lambda request: True)
-    operator.visit("/queue?name=q")
+    operator.set_cookie("qs_csrf", "earlier", path=PREFIX)
     return operator
 
 

@@ -19,7 +19,7 @@ OPEN = {
 }
 #: Every closed route, so that a new one is tested without being listed.
 ROUTES = [
-    (method, re.sub("<.*?>", "1", rule.rule) + "?name=q")
+    (method, re.sub("<.*?>", "1", re.sub("<any.*?>", "delete", rule.rule)) + "?name=q")
     for rule in create_app(QueueService("memory://"), token="t").url_map.iter_rules()
     for method in sorted(rule.methods & {"GET", "POST"})
     if rule.endpoint not in OPEN
@@ -76,6 +76,39 @@ def test_the_token_signs_in_by_link_form_or_header_and_is_not_kept(visitor):
         assert by_header.visit("/", headers={"Authorization": header}).status_code == status
 
 
+def test_the_form_behind_an_old_link_signs_in_the_first_time_and_keeps_the_page(visitor):
+    client = visitor(token="new")
+    page = client.visit("/search?q=x&token=old")
+    assert "not the current one" in page.text
+    assert 'action="/admin/queues/search?q=x"' in page.text
+    for path in ("/search?q=x", "/search?q=x&token=old"):
+        answer = visitor(token="new").post("/admin/queues" + path, data={"token": " new "})
+        assert (answer.status_code, answer.location) == (303, "/admin/queues/search?q=x")
+    client.visit("/?token=new")
+    assert client.visit("/failures?token=old").location == "/admin/queues/failures"
+
+
+def test_only_who_signed_in_with_the_token_is_offered_a_sign_out(visitor, operator):
+    client = visitor(token="t")
+    page = client.visit("/?token=t", follow_redirects=True)
+    assert client.press(page, "Sign out").status_code == client.visit("/").status_code == 401
+    assert "Sign out" not in operator.read("/")
+
+
+@pytest.mark.parametrize(
+    ("headers", "is_secure"),
+    [
+        ({"X-Forwarded-Proto": "https, http"}, True),
+        ({"Forwarded": 'for=_client;proto="https"'}, True),
+        ({"Origin": "https://example.org"}, True),
+        ({"X-Forwarded-Proto": "http", "Origin": "http://localhost"}, False),
+    ],
+)
+def test_the_cookie_is_secure_if_the_browser_used_https(visitor, headers, is_secure):
+    answer = visitor(token="t").post("/admin/queues/", data={"token": "t"}, headers=headers)
+    assert ("; Secure" in answer.headers["Set-Cookie"]) == is_secure
+
+
 def test_every_change_needs_the_forms_token_and_our_own_origin(operator, queue):
     failed_item(queue)
     form = {"all": "", "confirmed": ""}
@@ -87,7 +120,7 @@ def test_every_change_needs_the_forms_token_and_our_own_origin(operator, queue):
             operator.submit(path, headers={"Sec-Fetch-Site": "cross-site"}, **form),
         ):
             assert answer.status_code == 403, path
-        assert operator.visit(f"{path}&all&confirmed").status_code in (404, 405)
+        assert operator.visit(f"{path}&all&confirmed").status_code in (400, 404, 405)
     assert (queue.stats().failed, queue.stats().paused) == (1, False)
 
 

@@ -5,12 +5,10 @@ from urllib.parse import urlencode
 import pytest
 
 from tests.support.operating import failed_item, one_in_each_state
+from tests.support.pages import listed, words
+from tests.support.waiting import wait_until
 
 sqlite = pytest.mark.only("sqlite")
-
-
-def listed(response):
-    return [int(number) for number in re.findall(r">#(\d+)</a>", response.text)]
 
 
 def test_the_pages_show_the_counts_the_chart_and_each_states_items(service, queue, operator):
@@ -36,29 +34,27 @@ def test_lists_are_paged_and_any_page_number_leads_to_the_nearest(queue, operato
 
 
 @sqlite
-def test_retry_takes_a_row_the_ticked_rows_or_all_and_returns_to_its_list(queue, operator):
-    ids = [failed_item(queue) for _ in range(6)]
-    assert "Nothing to retry" in operator.submit("/retry?name=q").text
-    answer = operator.submit("/retry?name=q&origin=failures", row=ids[0], id=ids[1:3])
-    assert answer.request.path == "/admin/queues/failures"
-    assert "Queued 1 item again" in answer.text
-    assert "Queued" not in operator.read("/failures")
-    assert listed(operator.submit("/retry?name=q&state=failed", id=ids[1:3])) == ids[:2:-1]
-    assert "Queued 3 items again" in operator.submit("/retry?name=q", all="").text
-    assert queue.number_of_items() == 6
+def test_a_mistyped_name_shows_no_queue_and_cannot_be_paused(service, operator):
+    service.worker("emails")(lambda data: None)
+    for page in (operator.visit("/queue?name=emials"), operator.submit("/pause?name=emials")):
+        assert page.status_code == 404
+        assert "Did you mean &#39;emails&#39;?" in page.text
+    assert operator.submit("/resume?name=emials").status_code == 404
+    assert "emials" not in operator.read("/")
+    assert "No waiting items" in operator.read("/queue?name=emails")
 
 
 @sqlite
-def test_delete_asks_first_and_all_means_only_the_failures(queue, operator):
-    ids = one_in_each_state(queue)
-    assert "Nothing to delete" in operator.submit("/delete?name=q", confirmed="").text
-    assert "Delete 1 item of q?" in operator.submit("/delete?name=q", row=ids["waiting"]).text
-    assert "Delete 1 failed item of q?" in operator.submit("/delete?name=q", all="").text
-    assert (queue.number_of_items(), queue.stats().failed) == (3, 1)
-    operator.submit("/delete?name=q", all="", confirmed="")
-    assert (queue.number_of_items(), queue.stats().failed) == (3, 0)
-    operator.submit("/delete?name=q", id=ids["waiting"], confirmed="")
-    assert queue.number_of_items() == 2
+def test_a_running_item_shows_its_progress_and_that_it_is_being_cancelled(queue, operator):
+    queue.create_item(1)
+    (item := queue.claim_item()).report(0.999, "Almost there")
+    wait_until(lambda: "99% Almost there" in operator.read("/queue?name=q"))
+    page = operator.visit("/queue?name=q")
+    page = operator.press(operator.press(page, f"Cancel item {item.item_id}"), "Cancel 1 item")
+    assert "Almost there cancelling" in words(page)
+    assert "Cancel item" not in page.text
+    queue.delete_item(item)
+    assert queue.get_item(item.item_id).state == "cancelled"
 
 
 @sqlite
@@ -87,7 +83,7 @@ def test_users_text_is_text_on_every_page(service, operator):
         context.message = nasty
         context.each([1], fail, max_errors=1)
 
-    item_id = failed_item(service.queue(nasty), nasty, nasty, key=nasty)
+    item_id = failed_item(service.queue(nasty), nasty, nasty, key=nasty, group=nasty)
     service.cron(name=nasty)(fail)
     batch = service.batch(nasty, error_message=nasty, progress_message=nasty)
     batch_id = batch.add_operation(rows).add_operation(service.operation(fail)).start()
@@ -95,14 +91,19 @@ def test_users_text_is_text_on_every_page(service, operator):
     query = urlencode({"name": nasty})
     paths = ["/", "/failures", "/schedules", "/batches", f"/queue?{query}", f"/items/{item_id}"]
     pages = [*map(operator.visit, [*paths, f"/batches/{batch_id}", f"/items/99?{query}"])]
-    pages += [operator.submit(f"{path}?{query}", all="") for path in ("/delete", "/schedules/run")]
+    pages += [
+        operator.press(pages[1], f"Delete item {item_id}"),
+        operator.press(pages[2], "Run now"),
+    ]
+    pages += [operator.visit(f"/search?{urlencode({name: nasty})}") for name in ("q", "error")]
     for page in pages:
         assert html.escape(nasty) in page.text
         assert "<img src=x" not in page.text
 
 
 @sqlite
-def test_a_wrong_request_gets_its_cause_and_not_a_server_error(operator):
+def test_a_wrong_request_gets_its_cause_and_not_a_server_error(queue, operator):
+    queue.create_queue()
     for path, status in {
         "/queue": 400,
         "/queue?name=qs:hook:x": 400,
@@ -113,10 +114,16 @@ def test_a_wrong_request_gets_its_cause_and_not_a_server_error(operator):
         f"/batches/{10**30}": 404,
         f"/batches?page={10**30}": 200,
         "/nowhere": 404,
+        "/search?q=%00&in=x&part=x&page=x": 200,
+        f"/search?q={10**30}&in=id&page={10**30}": 200,
+        "/search?q=%00&in=key": 400,
+        f"/search?q={'x' * 501}": 400,
+        "/confirm?change=made-up": 400,
     }.items():
         assert operator.visit(path).status_code == status, path
-    assert "not a whole number" in operator.submit("/retry?name=q", id="x").text
-    assert "There is no item 7" in operator.submit("/retry?name=q", id="7").text
+    for form in ({"row": "x"}, {"all": ""}, {"row": f'[{10**30},"q","failed",0]'}):
+        assert operator.submit("/retry", **form).status_code == 400
+    assert operator.submit("/retry", back="//example.org").request.path == "/admin/queues/"
 
 
 @sqlite
@@ -128,5 +135,6 @@ def test_kept_items_have_tabs_results_and_metrics(service, operator):
     assert "Failed 0 Done 1 Cancelled 1" in operator.read("/queue?name=t")
     assert listed(operator.visit("/queue?name=t&state=cancelled")) == [cancelled]
     assert "No expired items" in operator.read("/queue?name=t&state=expired")
+    assert "Result: &#34;&lt;b&gt;bold" in operator.read("/queue?name=t&state=done")
     assert "Result &#34;&lt;b&gt;bold" in operator.read(f"/items/{done}")
     assert 'items{queue="t",state="done"} 1.0' in operator.visit("/metrics").text

@@ -221,7 +221,7 @@ class SQLBackend(Backend):
     def list_ids(self, queue: str, state: State, limit: int, offset: int) -> list[int]:
         return self._read_by_index(lambda tx: listings.page(tx, queue, state, limit, offset))
 
-    def find(self, queues: list[str], wanted: Filter, limit: int) -> list[Found]:
+    def find(self, queues: list[str] | None, wanted: Filter, limit: int) -> list[Found]:
         read = self.database.read if wanted.key or wanted.group else self._read_by_index
         return read(lambda tx: finding.find(tx, queues, wanted, limit))
 

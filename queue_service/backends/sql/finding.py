@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Select, Table, bindparam, case, func, or_, select, true
 from sqlalchemy import literal_column as literal
 
-from queue_service.backends.records import KEPT_STATES, QUEUED_STATES, Filter, Found, State
+from queue_service.backends.records import (
+    KEPT_STATES,
+    QUEUED_STATES,
+    RESERVED,
+    Filter,
+    Found,
+    State,
+)
 from queue_service.backends.searching import TextSearch
 from queue_service.backends.sql import groups
 from queue_service.backends.sql.expressions import (
@@ -43,6 +50,8 @@ _ESCAPED_IN_JSON = re.compile(r'["\\\x00-\x1f]')
 
 _TABLES = {items: QUEUED_STATES, failures: ("failed",), ended: KEPT_STATES}
 _QUEUE_INDEXES = {items: "qs_items_claim", failures: "qs_failures_queue", ended: "qs_ended_queue"}
+#: MySQL answers this by skipping through the index.
+_QUEUES = using_index(select(items.c.queue).distinct(), items, _QUEUE_INDEXES[items])
 _WAS_RETRIED = (items.c.attempts == literal("0")) & items.c.errors.is_not(None)
 #: See `StoredItem.since`.
 _SINCE = {
@@ -65,9 +74,10 @@ class _Shape(NamedTuple):
     searched: tuple[str, ...]
     by_spellings: bool
     repeating: bool
+    all_queues: bool
 
 
-def find(tx: Transaction, queues: list[str], wanted: Filter, limit: int) -> list[Found]:
+def find(tx: Transaction, queues: list[str] | None, wanted: Filter, limit: int) -> list[Found]:
     each = (_matches(tx, table, queues, wanted, limit) for table in _TABLES)
     # An item that moves while we read may be seen in two tables.
     by_id = groupby(merge(*each, reverse=True), key=lambda found: found.id)
@@ -75,19 +85,23 @@ def find(tx: Transaction, queues: list[str], wanted: Filter, limit: int) -> list
 
 
 def _matches(
-    tx: Transaction, table: Table, queues: list[str], wanted: Filter, limit: int
+    tx: Transaction, table: Table, queues: list[str] | None, wanted: Filter, limit: int
 ) -> Iterator[Found]:
     if not (states := tuple(state for state in _TABLES[table] if state in wanted.states)):
         return
     given = {"item_key": wanted.key, "item_group": wanted.group}
     exact: dict[str, Any] = {column: value for column, value in given.items() if value is not None}
+    index = None
     if wanted.key is not None:
-        index: str | None = f"{table.name}_key"
+        index = f"{table.name}_key"
     elif wanted.group is not None and table is items and tx.dialect.locks_gaps:
         index, exact["group_hash"] = _QUEUE_INDEXES[items], groups.hash_of(wanted.group)
+        queues = queues or [name for name in tx.column(_QUEUES) if not name.startswith(RESERVED)]
+        if not queues:
+            return
     elif wanted.group is not None:
         index = f"{table.name}_group"
-    else:
+    elif queues is not None:
         [rows_there] = tx.column(_count_some(table, states), queues=queues)
         index = _QUEUE_INDEXES[table] if rows_there < _FEW else None
     text = wanted.search or ""
@@ -95,7 +109,9 @@ def _matches(
     narrowing, search = _narrowing(text), TextSearch(text)
     by_spellings = "pattern" not in narrowing
     shape = _Shape(
-        table, states, index, tuple(exact), searched if text else (), by_spellings, wanted.repeating
+        *(table, states, index, tuple(exact), searched if text else (), by_spellings),
+        repeating=wanted.repeating,
+        all_queues=queues is None,
     )
     size, before = _PAGE if text else limit, wanted.before
     while True:
@@ -174,7 +190,13 @@ def _query(shape: _Shape) -> Select[Any]:
         query = query.add_columns(*map(as_bytes, columns[:2]), *columns[2:])
     if table is ended:
         query = query.where(c.kept_until + literal("0") > NOW)
-    query = using_index(query.where(among(queue, "queues")), table, shape.index_name or "PRIMARY")
+    if shape.all_queues:
+        query = query.where(
+            func.substr(queue, literal("1"), literal(str(len(RESERVED)))) != RESERVED
+        )
+    else:
+        query = query.where(among(queue, "queues"))
+    query = using_index(query, table, shape.index_name or "PRIMARY")
     return query.order_by(order.desc()).limit(number("limit"))
 
 

@@ -293,7 +293,8 @@ def _apply(
     if action in (Action.RENEW, Action.LAPSE):
         if not by_runner:
             limits.note_lease(tx, queue, delay)
-        renewal = _RENEW_AS_RUNNER if by_runner else _RENEW
+        # The renewer, which is another process, gives no duration.
+        renewal = _RENEW_AS_RUNNER if change.duration else _RENEW
         runner = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace")
         tx.run(renewal, ids=[row.id for row in held], delay=delay, slack=runner)
         return []

@@ -1,0 +1,26 @@
+import pytest
+
+from queue_service.operations.causes import causes
+from tests.support.operating import failed_item
+
+pytestmark = pytest.mark.only("sqlite")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "are_alike"),
+    [
+        ("Timeout: <Connection at 0x7f3a> /users/7", "Timeout: <Connection at 0x7fb0> /users/8", 1),
+        ("Refused: one@example.org", "Refused: other@example.org", 1),
+        ("No order 3f2a-77c1-beef on 2027-01-02", "No order aa01-0b2c-cafe on 2027-01-03", 1),
+        ("ValueError: 12 is too low", "ValueError: 7 is too low", 1),
+        ("Error: HTTP 503", "Error: HTTP 404", 0),
+        ("requests.HTTPError: 502 Server Error", "requests.HTTPError: 504 Server Error", 0),
+        ("OSError: [Errno 2] failed", "OSError: [Errno 13] failed", 0),
+        ("KeyError: 'total'", "KeyError: 'email'", 0),
+        ("boto3.Error: no", "urllib3.Error: no", 0),
+    ],
+)
+def test_errors_are_alike_if_only_their_values_differ(service, queue, first, second, are_alike):
+    failed_item(queue, 0, first)
+    failed_item(queue, 0, second)
+    assert [cause.count for cause in causes(service, "q", 10)] == ([2] if are_alike else [1, 1])

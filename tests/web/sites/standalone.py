@@ -1,0 +1,3 @@
+from jobs import make_service
+
+service = make_service()
