@@ -15,6 +15,7 @@ from queue_service.backends.searching import Excerpt, TextSearch
 from queue_service.errors import DatabaseUnavailable, UsageError
 from queue_service.operations.causes import cause_of, fixed_part
 from queue_service.operations.contents import PAGE, PREVIEW, backend_of
+from queue_service.operations.overview import QueueStatus, held_groups
 from queue_service.queues.item import ItemInfo
 from queue_service.queues.item_options import checked_filter
 from queue_service.queues.queue import IDS_AT_ONCE, pages_of
@@ -159,6 +160,13 @@ def listed(service: QueueService, queue: str, state: State, limit: int, offset: 
     backend = backend_of(service.queue(queue))
     found = backend.get_items(backend.list_ids(queue, state, limit, offset), PREVIEW)
     return [Row.of(service, stored) for stored in found if stored.state == state]
+
+
+def holding(service: QueueService, queue: QueueStatus) -> list[Row]:
+    """The oldest of the failed items that hold the queue's ordered groups."""
+    held = held_groups(service, queue.name, PAGE) if queue.held_groups else []
+    found = backend_of(service.queue(queue.name)).get_items([h.item_id for h in held], PREVIEW)
+    return [Row.of(service, stored) for stored in found if stored.state == "failed"]
 
 
 def fetch(service: QueueService, found: list[Found], cut: int | None) -> Iterator[StoredItem]:

@@ -9,7 +9,7 @@ from queue_service import operations
 from queue_service.backends.records import QUEUED_STATES, STATES, Found
 from queue_service.operations.contents import PAGE, listable_states, stored_item
 from queue_service.operations.overview import require_queue
-from queue_service.operations.search import Query, listed
+from queue_service.operations.search import Query, holding, listed
 from queue_service.operations.selection import Selection
 from queue_service.web.context import service, settings
 from queue_service.web.templating import Pager
@@ -64,6 +64,7 @@ def queue() -> str:
         queue=status,
         state=state,
         rows=rows,
+        held=holding(service(), status),
         everything=everything,
         pager=pager,
         chart=Chart(name),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from queue_service import operations
 from queue_service.backends.records import KEPT_STATES, QUEUED_STATES, State
 from queue_service.operations.causes import Cause, causes
-from queue_service.operations.search import Field, Query, Row, Search, listed
+from queue_service.operations.search import Field, Query, Row, Search, holding, listed
 from queue_service.operations.selection import Selection
 from queue_service.web.context import service, settings
 from queue_service.web.templating import Pager
@@ -38,6 +38,7 @@ class _Failures(NamedTuple):
     causes: list[tuple[Cause, Selection]]
     #: How many failures were grouped.
     grouped: int
+    held: list[Row]
     latest: list[Row]
     everything: Selection
 
@@ -84,5 +85,6 @@ def _failures_of(queue: operations.QueueStatus) -> _Failures:
         count = cause.count if is_whole else None
         return replace(everything, query=replace(query, cause=cause.pattern), count=count)
 
-    latest = listed(service(), name, "failed", _LATEST, 0)
-    return _Failures(queue, [(c, selection(c)) for c in found], grouped, latest, everything)
+    lines = [(cause, selection(cause)) for cause in found]
+    held, latest = holding(service(), queue), listed(service(), name, "failed", _LATEST, 0)
+    return _Failures(queue, lines, grouped, held, latest, everything)

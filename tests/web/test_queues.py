@@ -33,6 +33,26 @@ def test_lists_are_paged_and_any_page_number_leads_to_the_nearest(queue, operato
     assert "Page 2 of 3 Previous Next" in operator.read("/queue?name=q&page=2")
 
 
+@pytest.mark.parametrize("path", ["/queue?name=q", "/failures"])
+def test_a_held_group_goes_on_after_its_item_is_retried_or_discarded(service, operator, path):
+    broken, ran = {"a1", "b1"}, []
+
+    @service.worker("q", ordered=True, max_attempts=1)
+    def work(name):
+        assert name not in broken
+        ran.append(name)
+
+    work.queue.create_items(["a1", "a2", "b1", "b2"], group=lambda name: name[0])
+    service.run_queues()
+    assert "q 2 held groups" in operator.read("/")
+    broken.clear()
+    page = operator.press(operator.visit(path), "Retry the item that holds a")
+    page = operator.press(operator.press(page, "Discard the item that holds b"), "Delete 1 item")
+    assert "Held groups" not in page.text
+    service.run_queues()
+    assert sorted(ran) == ["a1", "a2", "b2"]
+
+
 @sqlite
 def test_a_mistyped_name_shows_no_queue_and_cannot_be_paused(service, operator):
     service.worker("emails")(lambda data: None)
