@@ -42,6 +42,8 @@ class RowCursor(Struct, rename={"after": "cursor", "page_size": "chunk", "commit
     page_size: int
     current: int = 0
     errors: int = 0
+    #: The seconds that it took to open the source. They say nothing of how long the rest will take.
+    opening_time: float = 0
     #: The row's function commits or rolls back, so each row needs a savepoint.
     commits: bool = False
     #: The next row has failed the operation, and its error is the batch's last row error.

@@ -81,7 +81,7 @@ class RowLoop:
         target = _TARGET if transaction.begun else max(_TARGET, min(monotonic() - self.began, 1))
         blocks = StoredBlocks(self.database, self.record)
         context = ReadContext(Path(os.fsdecode(at.folder)), lambda: self.savepoints.session, blocks)
-        self._cursor = cursor = copy(at.rows) or RowCursor(*source.start(context), _FEW)
+        self._cursor = cursor = copy(at.rows) or _first_cursor(source, context)
         self._errors: list[bytes] = []
         self._failure: str | None = None
         limit = replay.rows if replay else cursor.page_size
@@ -219,6 +219,12 @@ class RowLoop:
             )
         self._failure = stopped_at(text, label, cursor.errors, self._max_errors)
         return False
+
+
+def _first_cursor(source: Source[Any], context: ReadContext) -> RowCursor:
+    began = monotonic()
+    after, total = source.start(context)
+    return RowCursor(after, total, _FEW, opening_time=monotonic() - began)
 
 
 def _find_bad_rows(

@@ -103,8 +103,8 @@ class Progress:
         percentage, estimate = _percentage(share), None
         if batch.state == "succeeded":
             percentage, estimate = 100, timedelta(0)
-        elif share and batch.state == "running":
-            estimate = timedelta(seconds=min(at.elapsed * (1 / share - 1), _LONGEST_ESTIMATE))
+        elif batch.state == "running":
+            estimate = _estimate(at)
         elapsed = timedelta(seconds=at.elapsed)
         words = {
             "current": current,
@@ -144,6 +144,13 @@ class Progress:
             started=bool(begun or at.elapsed or batch.token),
             reason=reason if has_failed else "",
         )
+
+
+def _estimate(at: Checkpoint) -> timedelta | None:
+    """It goes by committed steps alone, because the time of a running one is not stored yet."""
+    share = (at.operations_done + at.fraction) / (at.operations or 1)
+    worked = max(0, at.elapsed - (at.rows.opening_time if at.rows else 0))
+    return timedelta(seconds=min(worked * (1 / share - 1), _LONGEST_ESTIMATE)) if share else None
 
 
 def _in_whole_seconds(length: timedelta) -> str:

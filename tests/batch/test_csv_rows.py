@@ -151,6 +151,7 @@ def test_a_trailing_separator_on_every_line_does_not_hide_a_shifted_row(path):
         "Holder,Club\nKind,Savings\nEntries\n",
         "Holder,Club,,\n,,,\nKind,Savings,,\n,,,\n",
         "Holder:,Club\nBalance:,20\n",
+        "Entry,,Amount,\n",
         "From,2027-01-01,To,2027-01-31\n\n",
     ],
 )

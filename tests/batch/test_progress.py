@@ -1,10 +1,15 @@
 import re
 from dataclasses import replace
 from datetime import timedelta
+from time import monotonic
 
 import pytest
+from sqlalchemy import text
 
 from queue_service import Fail, UsageError
+from queue_service.batch import each, executor
+from queue_service.batch.sources.base import Page, Source
+from queue_service.times import from_stamp
 
 HOSTILE = "nul\0 \ud800 🎉 <b>{0.__class__} {nope} %s \x1b[31m"
 
@@ -68,6 +73,22 @@ def test_a_lone_operation_is_not_counted_and_no_estimate_is_in_milliseconds(serv
     assert replace(plain, estimate=timedelta(seconds=200)).time_left == "About 3 min left."
 
 
+@pytest.mark.only("sqlite")
+def test_the_time_that_a_source_takes_to_open_is_left_out_of_the_estimate(service, monkeypatch):
+    class SlowToOpen(Source):
+        def start(self, context):
+            for module in (each, executor):
+                monkeypatch.setattr(module, "monotonic", lambda: monotonic() + 1000)
+            return 0, 100
+
+        def read(self, context, cursor, limit):
+            return Page(range(limit), str, str)
+
+    slow = service.operation(name="slow")(lambda context: context.each(SlowToOpen(), id))
+    progress = service.process_batch(service.batch("T").add_operation(slow).start(), 0)
+    assert progress.elapsed > timedelta(seconds=1000) > progress.estimate
+
+
 def test_only_a_failed_batch_has_an_error_message_and_only_a_fail_gives_a_reason(service):
     errors = [ValueError("secret"), Fail(ValueError("secret")), Fail("Closed \ud800")]
 
@@ -107,3 +128,19 @@ def test_any_text_is_stored_as_text(service):
 
 def _raise(text):
     raise ValueError(text)
+
+
+@pytest.mark.parametrize(
+    ("time_limit", "options", "lease"), [(1, {}, 5), (None, {}, 30), (1, {"lease_time": 60}, 60)]
+)
+def test_a_slice_of_work_takes_a_short_lease_unless_the_batch_has_its_own(
+    service, time_limit, options, lease
+):
+    @service.operation
+    def look(context):
+        expire = context.connection.scalar(text("SELECT expire FROM qs_items"))
+        context.results.append((from_stamp(expire) - service.now()).total_seconds())
+
+    batch_id = service.batch("T", **options).add_operation(look).start()
+    service.process_batch(batch_id, time_limit)
+    assert lease / 2 < service.batch_results(batch_id)[0] <= lease

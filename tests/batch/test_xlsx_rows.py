@@ -97,6 +97,13 @@ def test_a_formula_without_a_saved_result_is_a_bad_row_only_in_a_wanted_column(p
     assert type(read(path, columns=["b"])[2]) is type(read(path)[2]) is BadRow
 
 
+def test_inline_strings_are_read_beside_an_empty_list_of_shared_ones(path):
+    write_workbook(path, [["n"], [1]])
+    edit(path, STRINGS, b"<si><t>n</t></si>", b"")
+    edit(path, SHEET, b't="s"><v>0</v>', b't="inlineStr"><is><t>n</t></is>')
+    assert read(path) == {2: {"n": "1"}}
+
+
 def test_a_wrong_dimension_and_cells_without_names_lose_nothing(path):
     write_workbook(path, CLEAN)
     edit(path, SHEET, b'ref="A1:B3"', b'ref="A1"')
@@ -114,6 +121,8 @@ def test_the_sheet_is_the_one_asked_for_or_the_first_visible_one_with_the_column
         read(path, sheet="May")
     with pytest.raises(SourceError, match=r"missing the column 'age'.* has: email, name"):
         read(path, columns=["email", "age"])
+    with pytest.raises(SourceError, match="'Notes' could hold notes or the rows"):
+        read(path)
     with pytest.raises(SourceError, match="it is empty"):
         read(path, sheet=0)
     with pytest.raises(UsageError, match="sheet is -1"):

@@ -32,7 +32,7 @@ def rows(engine, query):
         return sorted(connection.execute(text(query)))
 
 
-def test_members_are_imported_and_the_bad_rows_named(example, engine):
+def test_members_are_imported_and_the_bad_rows_named(example, engine, tmp_path):
     example("members_import", "python jobs.py")
     line = "queue-service batch run import_members members.csv --finished report"
     done = example("members_import", line)
@@ -43,6 +43,13 @@ def test_members_are_imported_and_the_bad_rows_named(example, engine):
         ("member3@example.org", ""),
         ("member5@example.org", "04109"),
     ]
+
+    saved = example("members_import", f"queue-service batch errors 1 --save {tmp_path}")
+    failed = Path(saved.stdout.strip())
+    failed.write_bytes(failed.read_bytes().replace(b";member2.", b";member2@"))
+    done = example("members_import", f"queue-service batch run import_members {failed}")
+    assert [line[:5] for line in done.stderr.splitlines()] == ["row 3", "row 4"]
+    assert rows(engine, "SELECT postcode FROM members WHERE email LIKE 'member2@%'") == [("20095",)]
 
 
 def test_every_articles_grants_are_rebuilt(example, engine):

@@ -145,17 +145,20 @@ def _guess_header(rows: list[_Row]) -> tuple[_Row, bool]:
 
 
 def _has_rival(table: list[_Row]) -> bool:
-    """Whether the first rows could be a preamble, as on a bank statement, above the real header."""
+    """Whether a later row could be the header, below a preamble or the names of column groups."""
     first = table[0]
     size = width(first.cells)
     for place, (above, row) in enumerate(pairwise(table), 2):
         if row.filled < 2 or not row.is_words:
             continue
+        below = table[place:]
         is_set_off = row.number > above.number + 1 or above.filled == 1
-        has_wide_rows = _most(width(below.cells) > size for below in table[place:])
-        if row.filled > size and (is_set_off or has_wide_rows or not first.is_words):
+        is_wider = row.filled > size
+        if is_wider and (is_set_off or _most(width(other.cells) > size for other in below)):
             return True
-        if is_set_off and not first.is_words and not any(r.is_words for r in table[place:][:1]):
+        fills_gaps = above is first and row.filled > first.filled
+        is_last_of_words = not any(other.is_words for other in below)
+        if below and is_last_of_words and (is_wider or fills_gaps or not first.is_words):
             return True
     return False
 

@@ -174,7 +174,7 @@ class Workbook:
                     yield from parent[:-1]
                     del parent[:-1]
                     held = 0
-                if parent is not None and parent not in (top[0], top[0][-1]):
+                if parent is not None and parent not in (top[0], *top[0][-1:]):
                     break  # What follows the rows, such as links, is of no use to us.
                 if held > LONGEST_ROW:
                     raise FileFault(f"has a row of over {LONGEST_ROW:,} bytes. Shorten it.")

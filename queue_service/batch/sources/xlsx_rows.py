@@ -96,10 +96,20 @@ class XlsxRows(Source[FileRow]):
 
     def _find_table(self, workbook: Workbook) -> tuple[Sheet, Header]:
         """Take the first sheet that has the columns, or else the one that comes nearest."""
-        tried = []
-        for sheet in self._candidates(workbook.sheets):
-            header = find_header(workbook.records(sheet), self._columns.wanted)
+        wanted, tried = self._columns.wanted, []
+        tables = (
+            (sheet, find_header(workbook.records(sheet), wanted))
+            for sheet in self._candidates(workbook.sheets)
+        )
+        for sheet, header in tables:
             if header.cells and not self._columns.missing(header):
+                could_be_notes = not wanted and sum(map(bool, header.names)) == 1
+                if could_be_notes and any(len(later.cells) > 1 for _, later in tables):
+                    raise FileFault(
+                        f"cannot be read: its sheet {sheet.name!r} could hold notes or the rows."
+                        " Remove the sheets that are not to be read.",
+                        option="Or give sheet= or columns=.",
+                    )
                 return sheet, header
             tried.append((sheet, header))
         return max(tried, key=lambda pair: (pair[1].fit[0], bool(pair[1].cells)))
