@@ -69,17 +69,18 @@ class ChunkExecutor(WorkerExecutor):
 
     def _outcomes(self, chunk: Chunk, outcome: Outcome) -> list[Outcome]:
         members, rejected = chunk.members, chunk.rejected
+        same = [outcome] * len(members)
         if outcome is COMMITTED:
             rejected = {n: msgspec.structs.replace(o, is_stored=True) for n, o in rejected.items()}
         is_failure = outcome.action in (Action.RETRY, Action.FAIL)
         if outcome in (DONE, COMMITTED) or (is_failure and len(rejected) == len(members)):
-            return [rejected.get(member.id, outcome) for member in members]
+            return [rejected.get(m.id, outcome) for m in members] if rejected else same
         if len(members) == 1:
-            return [outcome]
+            return same
         if outcome.action is Action.LOST:  # Perhaps only one was, so the others must not wait.
             return [RELEASED] * len(members)
         if not is_failure:
-            return [outcome] * len(members)
+            return same
         if self._function.transactional:  # It has had no effect, and any item may be the cause.
             return [_SPLIT] * len(members)
         # Items that have had as many attempts share one backoff, and so come back together.

@@ -47,8 +47,9 @@ class Recording:
             for item in [*pending.items, *pending.running] if pending.reports else []:
                 if report := pending.reports.get(item.id):
                     self._add(pending, Outcome(Action.REPORT, progress=report), [item])
-            if pending.outcomes.count(DONE) == len(pending.outcomes):
-                self._add(pending, DONE, pending.items)
+            first = pending.outcomes[0] if pending.outcomes else DONE
+            if first.result is None and pending.outcomes.count(first) == len(pending.outcomes):
+                self._add(pending, first, pending.items)
             else:
                 self._add_each(pending)
             self._add(pending, NOT_STARTED, pending.unstarted)

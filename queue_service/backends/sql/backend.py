@@ -45,7 +45,7 @@ from queue_service.backends.sql import (
 )
 from queue_service.backends.sql.database import RUNNER_TIMEOUT, Database
 from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
-from queue_service.backends.sql.finish import Mark
+from queue_service.backends.sql.finish import Mark, OnLock
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.errors import ItemCancelled, LeaseLost, SetupError
@@ -124,7 +124,7 @@ class SQLBackend(Backend):
             delete = partial(finish.end_items, ids=first.ids, token=first.token)
             if self.database.write(delete, one_statement=True):
                 return [Recorded(1)]
-        return self.database.write(lambda tx: finish.record(tx, changes))
+        return self.database.write(lambda tx: finish.record(tx, changes, OnLock.WAIT))
 
     def record_and_claim(
         self, changes: Sequence[Change], requests: Sequence[ClaimRequest]
@@ -133,7 +133,7 @@ class SQLBackend(Backend):
         kept = sum(len(change.ids) for change in changes if change.keep)
 
         def work(tx: Transaction) -> tuple[list[Recorded], list[ClaimResult]]:
-            recorded = finish.record(tx, changes, wait=False, expect_locks=next(tries) > 0)
+            recorded = finish.record(tx, changes, OnLock.SKIP if next(tries) else OnLock.FAIL)
             history.record(tx, changes, [each.applied for each in recorded])
             # Every runner locks the rows of queues in the same order, to avoid deadlocks.
             in_order = sorted(requests, key=lambda request: request.queue)
@@ -313,8 +313,7 @@ class SQLBackend(Backend):
 
 def _record_in_worker(tx: Transaction, changes: list[Change]) -> list[Change]:
     """Return the changes to those items that are locked for now."""
-    is_chunk, left = any(len(change.ids) > 1 for change in changes), []
-    recorded = finish.record(tx, changes, wait=False, expect_locks=is_chunk)
+    recorded, left = finish.record(tx, changes, OnLock.SKIP), []
     for change, (applied, cancelled, locked) in zip(changes, recorded, strict=True):
         if cancelled:
             raise ItemCancelled

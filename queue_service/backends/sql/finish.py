@@ -4,12 +4,12 @@ import os
 import socket
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from itertools import chain, starmap
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import BigInteger, bindparam, case, func, literal_column, null, select
+from sqlalchemy import BigInteger, any_, bindparam, case, func, literal_column, null, select
 
 from queue_service.backends.records import (
     KEPT_ERRORS,
@@ -60,6 +60,14 @@ class Mark(IntEnum):
     REPLACED = 2  # It may finish or fail, but it is cancelled rather than queued again.
 
 
+class OnLock(Enum):
+    """What `record` does about an item that another transaction has locked."""
+
+    WAIT = auto()
+    SKIP = auto()  # Leave it out, and say so.
+    FAIL = auto()  # The same, but deleting many is quicker and may fail instead. Then try SKIP.
+
+
 class Ending(NamedTuple):
     queue: str
     state: State
@@ -90,7 +98,7 @@ _UNMARKED = _HELD & _c.mark.is_(None) & _c.series.is_(None)
 _DELETE, _DELETE_MANY = delete_by_id(items).where(_AMONG), delete_listed(items)
 _DELETE_UNMARKED = delete_by_id(items).where(_UNMARKED)
 _UNLOCKED = using_index(select(_c.id).where(_UNMARKED), items).with_for_update(skip_locked=True)
-_DELETE_UNLOCKED = delete_by_id(items).where(_c.id == _UNLOCKED.scalar_subquery())
+_DELETE_UNLOCKED = delete_by_id(items).where(_c.id == any_(func.array(_UNLOCKED.scalar_subquery())))
 _COUNT_UNLOCKED = _UNLOCKED.with_only_columns(func.count())
 _DELETED = _DELETE_UNMARKED.returning(*(_c[name] for name in ended.COPIED), _c.attempts).cte()
 _MOVE_UNMARKED = ended.copying_from(_DELETED).returning(tables.ended.c.id)
@@ -138,6 +146,7 @@ def end_items(
     ending: Ending | None = None,
     *,
     token: int | None = None,
+    on_lock: OnLock = OnLock.WAIT,
     results: Mapping[int, bytes] = {},
 ) -> int:
     """The one function through which every item leaves its queue. It returns how many did.
@@ -149,7 +158,7 @@ def end_items(
     if not ids:
         return 0
     if ending is None and token is not None:
-        return _delete_unmarked(tx, ids, token)
+        return _delete_unmarked(tx, ids, token, on_lock)
     if ending is None:
         unfinished.note(tx, ids, Cause.DELETED)
         deleted = _delete(tx, ids)
@@ -180,22 +189,16 @@ def end_some(tx: Transaction, queue: str, limit: int, *, spare_leased: bool = Fa
     return len(ids)
 
 
-def record(
-    tx: Transaction, changes: Sequence[Change], *, wait: bool = True, expect_locks: bool = False
-) -> list[Recorded]:
-    """Make the changes. Unless we are to `wait`, items that someone has locked are left out.
-
-    Most items are done, and one statement deletes them. It cannot skip a row that is locked, so it
-    fails after a short wait. The caller then tries again with `expect_locks`.
-    """
-    # A report must be stored before its item is kept, so the quick way is then left out too.
-    lock_first = expect_locks or any(c.keep and c.outcome.action is Action.REPORT for c in changes)
-    counts = [_end_without_locking(tx, change, wait, lock_first) for change in changes]
+def record(tx: Transaction, changes: Sequence[Change], on_lock: OnLock) -> list[Recorded]:
+    """Make the changes. Most items are done, and one statement ends them. The rest are locked."""
+    # A report must be stored before its item is kept, so the quick way is then left out.
+    has_reports = any(change.keep and change.outcome.action is Action.REPORT for change in changes)
+    counts = [_end_without_locking(tx, change, on_lock, has_reports) for change in changes]
     left: dict[int, list[int]] = defaultdict(list)
     for change, count in zip(changes, counts, strict=True):
         if count < len(change.ids) and change.outcome.action is not Action.LOST:
             left[change.token] += change.ids
-    locks = {token: _lock(tx, token, ids, wait) for token, ids in left.items()}
+    locks = {token: _lock(tx, token, ids, on_lock is OnLock.WAIT) for token, ids in left.items()}
     for change in changes:
         if change.ordered and change.token in locks:
             _keep_order(change, changes, *locks[change.token])
@@ -226,25 +229,23 @@ def clear_attempts(tx: Transaction, token: int, item_id: int) -> bool:
     return bool(tx.change(_CLEAR_ATTEMPTS, holder=token, ids=[item_id]))
 
 
-def _end_without_locking(tx: Transaction, change: Change, wait: bool, lock_first: bool) -> int:
+def _end_without_locking(
+    tx: Transaction, change: Change, on_lock: OnLock, has_reports: bool
+) -> int:
     """End the items that are done, unless they are marked or repeat. Return how many."""
     action, ids, token = change.outcome.action, change.ids, change.token
     if action is Action.COMMITTED or change.outcome.is_stored:
         return len(ids)
-    if action is not Action.DONE or lock_first:
+    # Skipping some of an ordered group's items would store the ends of those behind them.
+    skips_in_order = change.ordered and on_lock is OnLock.SKIP and len(ids) > 1
+    if action is not Action.DONE or has_reports or skips_in_order:
         return 0
-    if change.keep:
-        if len(ids) == 1 or not tx.dialect.has_writable_cte:
-            return 0
-        ending = Ending(change.queue, "done", change.keep)
-        return end_items(tx, ids, ending, token=token, results=change.results)
-    # MySQL would wait a second or more for a locked row, so we check for locks first. MariaDB can
-    # fail at once instead, but not for one item, whose transaction may hold its worker's writes.
-    can_fail_fast = tx.dialect.nowait_prefix and len(ids) > 1
-    must_check_locks = tx.dialect.locks_gaps and not (wait or can_fail_fast)
-    if must_check_locks and tx.column(_COUNT_UNLOCKED, ids=ids, holder=token) != [len(ids)]:
+    if not change.keep:
+        return end_items(tx, ids, token=token, on_lock=on_lock)
+    if len(ids) == 1 or on_lock is OnLock.SKIP or not tx.dialect.has_writable_cte:
         return 0
-    return end_items(tx, ids, token=token)
+    ending = Ending(change.queue, "done", change.keep)
+    return end_items(tx, ids, ending, token=token, results=change.results)
 
 
 def _delete(tx: Transaction, ids: list[int]) -> int:
@@ -252,12 +253,21 @@ def _delete(tx: Transaction, ids: list[int]) -> int:
     return tx.change(_DELETE_MANY if len(ids) > _FEW else _DELETE, ids=ids)
 
 
-def _delete_unmarked(tx: Transaction, ids: list[int], token: int) -> int:
-    if len(ids) == 1:  # For one item, skipping a lock within the same statement costs little.
-        statement = _DELETE_UNLOCKED if tx.dialect.has_writable_cte else _DELETE_UNMARKED
-        return tx.change(statement, ids=ids, holder=token)
-    sql, values = tx.render(_DELETE_UNMARKED, {"ids": ids, "holder": token})
-    return tx.send(tx.dialect.nowait_prefix + sql, values).changed
+def _delete_unmarked(tx: Transaction, ids: list[int], token: int, on_lock: OnLock) -> int:
+    dialect, values = tx.dialect, {"ids": ids, "holder": token}
+    if on_lock is OnLock.WAIT or dialect.single_writer:
+        return tx.change(_DELETE_UNMARKED, **values)
+    # MySQL, unlike MariaDB, would wait for a second or more before it fails.
+    if (
+        on_lock is OnLock.FAIL
+        and len(ids) > 1
+        and (dialect.nowait_prefix or not dialect.locks_gaps)
+    ):
+        sql, parameters = tx.render(_DELETE_UNMARKED, values)
+        return tx.send(dialect.nowait_prefix + sql, parameters).changed
+    if dialect.has_writable_cte:
+        return tx.change(_DELETE_UNLOCKED, **values)
+    return _delete(tx, ids) if tx.column(_COUNT_UNLOCKED, **values) == [len(ids)] else 0
 
 
 def _lock(

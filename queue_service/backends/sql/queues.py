@@ -40,9 +40,7 @@ _ANY_TURN = (
     .scalar_subquery()
 )
 _READY_AT = func.coalesce(_ANY_TURN, _FIRST_EXPIRY)
-_POLL = select(_c.name, _READY_AT - NOW, _c.paused_until - NOW).where(
-    among(_c.name, "names"), _READY_AT.is_not(None)
-)
+_POLL = select(_c.name, _READY_AT - NOW, _c.paused_until - NOW).where(among(_c.name, "names"))
 _FORGET_STARTS = delete(starts).where(starts.c.queue == bindparam("queue"))
 
 
@@ -85,7 +83,8 @@ def last_served(tx: Transaction, names: list[str]) -> dict[str, int]:
 
 def poll(tx: Transaction, names: list[str]) -> dict[str, float]:
     """It costs two index probes for each queue."""
-    return {name: max(0, *waits) / SECOND for name, *waits in tx.rows(_POLL, names=names)}
+    rows = tx.rows(_POLL, names=names)
+    return {name: max(0, wait, pause) / SECOND for name, wait, pause in rows if wait is not None}
 
 
 def clear_all_tables(tx: Transaction) -> None:
