@@ -167,6 +167,11 @@ class Backend(Protocol):
                 results.append(ClaimResult(more=True))  # The runner must hear what succeeded.
         return recorded, results
 
+    @property
+    def has_parallel_writers(self) -> bool:
+        """Whether a runner can claim while one of its workers is writing."""
+        return False
+
     def held_items(
         self, queue: str, token: int, running: list[int], lease_time: float
     ) -> list[ClaimedItem]:

@@ -240,6 +240,10 @@ class Outcome(msgspec.Struct, frozen=True, eq=False, gc=False):
     #: Whether the transaction of its chunk has stored it already.
     is_stored: bool = False
 
+    @property
+    def succeeded(self) -> bool:
+        return self.action is Action.DONE or self.action is Action.COMMITTED
+
 
 DONE = Outcome(Action.DONE)
 COMMITTED = Outcome(Action.COMMITTED)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from queue_service.backends import greenlets
-from queue_service.backends.records import HOOK_QUEUES, Action, ClaimedItem, Outcome
+from queue_service.backends.records import HOOK_QUEUES, ClaimedItem, Outcome
 from queue_service.backends.sql import enqueue, failures, finish, hooks
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.database import RUNNER_TIMEOUT
@@ -76,7 +76,7 @@ class Hook(Executor):
             return self.done(await await_user(self._function.call, **self._arguments(item)))
 
     def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
-        if outcome.action in (Action.DONE, Action.COMMITTED):
+        if outcome.succeeded:
             report.add(Report(hooks_run=len(items)))
         else:
             problem = f"hook {self.name!r} failed: {headline(outcome.error)}"

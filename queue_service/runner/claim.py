@@ -42,7 +42,6 @@ _SLOW = 0.25
 CANCEL_TIME = 1.0
 #: A change to an item that another transaction has locked is tried again after this many seconds.
 RETRY_LOCKED = 0.1
-_SUCCESSES = (Action.DONE, Action.COMMITTED)
 
 
 class ServedQueue(NamedTuple):
@@ -149,7 +148,7 @@ class SlotClaim:
                 self.outcomes.append(NOT_STARTED)
                 continue
             yield item
-            if self.outcomes[-1].action not in _SUCCESSES:
+            if not self.outcomes[-1].succeeded:
                 stopped = item.group
 
     def _start_each(self) -> Iterator[ClaimedItem]:

@@ -36,6 +36,8 @@ _SHORTEST_BACKOFF = 0.05
 #: A suspect waits this many seconds for the process to fall idle. Then it runs beside the others,
 #: and if it kills them all, it is the first item of the next process.
 _ISOLATION_WAIT = 2.0
+#: A chunk is claimed ahead only if the last one took less than this many seconds.
+_QUICK_CHUNK = 0.1
 
 
 class Pool(Enum):
@@ -59,10 +61,15 @@ class QueueSpec(NamedTuple):
     chunk_size: int | None = None
     #: Whether it limits the leases of each group, so that the end of one may allow another.
     limits_groups: bool = False
+    #: Whether its next chunk may be claimed while the last one runs, if they are quick.
+    claims_ahead: bool = False
 
 
 class Grant(NamedTuple):
-    """Permission for a queue to claim up to `limit` items for so many slots."""
+    """Permission for a queue to claim up to `limit` items for so many slots.
+
+    With no slots, it is for a chunk that is claimed ahead, and that the queue's next grant starts.
+    """
 
     queue: str
     slots: int
@@ -86,6 +93,8 @@ class _QueueState:
     #: Whether its last claim took all that was ready, and whether this run has suspended it.
     drained: bool = False
     suspended: bool = False
+    #: Whether its last chunk went well and quickly, and none has been claimed ahead since.
+    may_claim_ahead: bool = False
 
 
 class _Preference(NamedTuple):
@@ -118,6 +127,9 @@ class Dispatcher:
             pool: dict.fromkeys(q for q in self._queues.values() if q.spec.pool is pool)
             for pool in Pool
         }
+        self._claiming_ahead = [
+            q for q in self._queues.values() if q.spec.chunk_size and q.spec.claims_ahead
+        ]
         self._busy: Counter[Pool] = Counter()
         self._items_per_claim: dict[Hashable, int] = {}
         self._items_left = inf if options.items_limit is None else options.items_limit
@@ -138,6 +150,7 @@ class Dispatcher:
     def plan(self, most_slots: int) -> list[Grant]:
         """Share out the free slots, up to `most_slots`."""
         now, grants, items_left = self._clock(), [], self._items_left
+        has_room = most_slots > 0
         if self._is_isolating:
             return []
         for pool, size in self._open_pools(now).items():
@@ -156,7 +169,7 @@ class Dispatcher:
                     suspects, is_new = self._suspects(queue), queue is not self._last_served
                     grants.append(Grant(queue.spec.name, slots, limit, suspects, is_new))
                 free -= slots
-        return grants
+        return grants or self._plan_ahead(now, has_room)
 
     def worth_polling(self, names: Iterable[str]) -> list[str]:
         now, queues = self._clock(), (self._queues[name] for name in names)
@@ -233,6 +246,7 @@ class Dispatcher:
         fitting = 0.8 * CLAIM_TIME * len(outcomes) / max(duration, 1e-9)
         self._items_per_claim[queue.spec.code or name] = int(fitting)
         last = outcomes[-1]
+        queue.may_claim_ahead = last.succeeded and duration < _QUICK_CHUNK
         if last.action is Action.SUSPEND:
             queue.suspended = True
             asked = 0 if self._options.forever else last.delay or 0  # A daemon polls for its end.
@@ -287,6 +301,16 @@ class Dispatcher:
                 return {Pool.HOOKS: 1}
             self.queues_open = True
         return self._slots
+
+    def _plan_ahead(self, now: float, has_room: bool) -> list[Grant]:
+        """The database can lease a queue's next chunk while Python works on the last one."""
+        for queue in self._claiming_ahead if has_room and self._items_left == inf else ():
+            if queue.may_claim_ahead and queue.busy_slots and self._is_ready(queue, now):
+                queue.may_claim_ahead = False
+                return [
+                    Grant(queue.spec.name, 0, queue.spec.chunk_size or 1, Suspects.LEAVE, False)
+                ]
+        return []
 
     def _eligible_queues(self, pool: Pool, now: float) -> Iterable[_QueueState]:
         if self._suspect and self._is_ready(queue := self._suspect.queue, now):

@@ -177,13 +177,15 @@ class WorkerExecutor(Executor):
         # A limit counts leases, so such a queue claims only the items that start at once.
         is_limited = options.limits.concurrency or options.limits.rate
         largest = 1 if is_limited or worker.adapter else LARGEST_CLAIM
-        spec = QueueSpec(name, pool, options.budget, largest, code=function.identity)
-        super().__init__(
-            ServedQueue(name, worker.backend, options, function.is_async),
-            spec._replace(
-                chunk_size=options.chunk_size, limits_groups=bool(options.limits.per_group)
-            ),
+        is_free = not (is_limited or options.limits.per_group or function.is_async)
+        spec = QueueSpec(
+            *(name, pool, options.budget, largest),
+            code=function.identity,
+            chunk_size=options.chunk_size,
+            limits_groups=bool(options.limits.per_group),
+            claims_ahead=is_free and worker.backend.has_parallel_writers,
         )
+        super().__init__(ServedQueue(name, worker.backend, options, function.is_async), spec)
         self._function, self._around, self._around_calls = function, around, around_calls
         self._is_plain = not (function.wants or around or around_calls or options.chunk_size)
         self._decode, self._results = worker.queue.codec.decode, worker.settings.results
@@ -214,7 +216,7 @@ class WorkerExecutor(Executor):
         return Outcome(Action.DONE, result=encode_result(self._results, result))
 
     def count(self, report: Report, outcome: Outcome, items: Sequence[ClaimedItem]) -> None:
-        if outcome.action in (Action.DONE, Action.COMMITTED):
+        if outcome.succeeded:
             report.add(Report(processed=len(items)))
         elif outcome.action is Action.RETRY:
             report.add(Report(retried=len(items)))

@@ -17,7 +17,7 @@ from time import monotonic
 from typing import Any
 
 from queue_service.backends.base import Backend
-from queue_service.backends.records import NOT_STARTED, ClaimRequest, Recorded
+from queue_service.backends.records import NOT_STARTED, ClaimRequest, ClaimResult, Recorded
 from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
 from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.runner import watchdog
@@ -92,6 +92,8 @@ class Runner:
         self._slots = Slots(options.threads + HOOK_SLOTS, partial(self._inbox.put, None))
         #: Claims that are not fully recorded, each with whether its slot has been freed.
         self._claims: dict[SlotClaim, bool] = {}
+        #: By queue, a chunk that is claimed ahead and has no slot yet. It is among the claims too.
+        self._ahead: dict[str, tuple[ClaimResult, SlotClaim]] = {}
         self._resume_points: dict[str, Any] = {}
         self._unsent = {Milestone.RECOVERED, Milestone.QUEUES_OPEN}
         self._ended = threading.Event()
@@ -171,6 +173,8 @@ class Runner:
             if claim.finished:
                 self._claims[claim] = True
                 self._dispatcher.finished(claim.queue.name, claim.outcomes, claim.duration)
+                if not all(outcome.succeeded for outcome in claim.outcomes[-1:]):
+                    self._give_back_ahead(claim.queue.name)
         for queues in self._reachable():
             if monotonic() >= queues.poller.due_at:
                 with self._handling_outage(queues, writing=False):
@@ -213,6 +217,9 @@ class Runner:
 
     def _record_and_claim(self, queues: _QueueSet, grants: list[Grant]) -> None:
         began = monotonic()
+        for name, (_, claim) in list(self._ahead.items()):
+            if self._slot_table.closed or began >= claim.write_at:
+                self._give_back_ahead(name)
         due = {
             claim: claim.pending_writes(is_final=is_final)
             for claim, is_final in self._claims.items()
@@ -232,7 +239,8 @@ class Runner:
         for pending in writes:
             if pending.unstarted:
                 self._resume_points.pop(pending.queue.name, None)
-        recording, requests = Recording(writes + retried), list(map(self._request, grants))
+        asking = [grant for grant in grants if grant.queue not in self._ahead]
+        recording, requests = Recording(writes + retried), list(map(self._request, asking))
         try:
             recorded, results = queues.backend.record_and_claim(recording.changes, requests)
         except DatabaseError as error:
@@ -243,30 +251,46 @@ class Runner:
             )
             return
         queues.outage.end(writing=True)
-        fresh = []
-        for grant, result in zip(grants, results, strict=True):
-            executor, self._resume_points[grant.queue] = (
-                self._executors[grant.queue],
-                result.resume_point,
-            )
-            shares = self._dispatcher.claimed(grant, result, began)
-            end, table = self._dispatcher.budget_end(grant.queue), self._slot_table
-            claims = [
-                SlotClaim(executor.queue, result, executor.calls_for(s), end, table, self._health)
-                for s in shares
-            ]
-            self._claims |= dict.fromkeys(claims, False)
-            if claims:
-                fresh.append((executor, claims))
+        answers = dict(zip(asking, results, strict=True))
+        fresh = {
+            grant.queue: self._claims_for(grant, answers.get(grant), began) for grant in grants
+        }
         if later := recording.postponed(recorded):
             queues.retry_locked_at = began + RETRY_LOCKED
         queues.postponed = [each for each in queues.postponed if not retried] + later
         if writes or retried:
             self._after_recording(due, writes, recording, recorded, began)
             for each in self._queue_sets:
-                each.poller.poll_soon(busy=any(result.items for result in results))
-        for executor, claims in fresh:
-            self._slots.start(executor, claims)
+                each.poller.poll_soon(busy=any(fresh.values()))
+        for name in filter(fresh.get, fresh):
+            self._slots.start(self._executors[name], fresh[name])
+
+    def _claims_for(
+        self, grant: Grant, result: ClaimResult | None, began: float
+    ) -> list[SlotClaim]:
+        """The claims that are to start. There is no `result` if a chunk was claimed ahead."""
+        name, executor = grant.queue, self._executors[grant.queue]
+        if result is None:
+            if not grant.slots:
+                return []
+            result, claim = self._ahead.pop(name)
+            self._dispatcher.claimed(grant, result, began)
+            return [claim]
+        self._resume_points[name] = result.resume_point
+        shares = self._dispatcher.claimed(grant, result, began) if grant.slots else [result.items]
+        context = self._dispatcher.budget_end(name), self._slot_table, self._health
+        calls = filter(None, map(executor.calls_for, shares))
+        claims = [SlotClaim(executor.queue, result, each, *context) for each in calls]
+        self._claims |= dict.fromkeys(claims, False)
+        if claims and not grant.slots:
+            self._ahead[name] = result, claims.pop()
+        return claims
+
+    def _give_back_ahead(self, name: str) -> None:
+        if name in self._ahead:
+            _, claim = self._ahead.pop(name)
+            claim.finish()
+            self._claims[claim] = True
 
     def _request(self, grant: Grant) -> ClaimRequest:
         executor = self._executors[grant.queue]
@@ -283,7 +307,7 @@ class Runner:
             grant.limit,
             executor.lease_time,
             limits,
-            grant.slots,
+            grant.slots or 1,
             is_chunk=bool(options.chunk_size),
             max_wait=options.max_wait if self._forever else 0,
             batch=executor.batch,
@@ -339,6 +363,8 @@ class Runner:
         except DatabaseError as error:
             shared = any(other.backend is not queues.backend for other in self._queue_sets)
             queues.outage.extend(error, began, writing=writing, shared=shared)
+            for name in queues.names.keys() & self._ahead.keys():
+                self._give_back_ahead(name)
             claims = [claim for claim in self._claims if claim.queue.name in queues.names]
             is_ending = not self._forever or self._slot_table.closed
             gives_up = is_ending and queues.outage.is_too_long(has_outcomes=bool(claims))

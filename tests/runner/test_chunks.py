@@ -10,6 +10,7 @@ from sqlalchemy import text
 
 from queue_service import Fail, Item, Requeue, SuspendQueue, UsageError
 from queue_service.backends.records import ClaimRequest
+from queue_service.runner import dispatcher
 from tests.support.waiting import wait_until
 
 
@@ -170,6 +171,35 @@ def test_concurrency_counts_calls(service):
     send.queue.create_items(range(20))
     assert service.run_queues(threads=4).processed == 20
     assert leased == [10] * 4
+
+
+@pytest.mark.only("postgresql", "mysql")
+@pytest.mark.parametrize("then", ["is slow", "suspends"])
+def test_a_chunk_that_was_claimed_ahead_is_given_back(service, monkeypatch, then):
+    monkeypatch.setattr(dispatcher, "_QUICK_CHUNK", 60)
+    seen = []
+
+    @service.worker("q", chunk_size=2)
+    def send(numbers):
+        seen.extend(numbers)
+        if numbers == [2, 3]:
+            wait_until(lambda: claims == [2, 2, 2])
+            if then == "suspends":
+                raise SuspendQueue(3600)
+            wait_until(lambda: send.queue.stats().waiting == 2)
+
+    claims, claim = [], service.backend.record_and_claim
+
+    def counting(changes, requests):
+        recorded, results = claim(changes, requests)
+        claims.extend(len(result.items) for result in results)
+        return recorded, results
+
+    monkeypatch.setattr(service.backend, "record_and_claim", counting)
+    send.queue.create_items(range(6))
+    service.run_queues()
+    assert seen == list(range(6 if then == "is slow" else 4))
+    assert send.queue.stats().leased == 0
 
 
 def test_only_a_daemon_lets_a_short_chunk_fill(service, queue, advance):

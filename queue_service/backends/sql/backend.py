@@ -145,6 +145,10 @@ class SQLBackend(Backend):
         self.database.yield_to_app()
         return self.database.write(work, timeout=RUNNER_TIMEOUT, short_lock_timeout=True)
 
+    @property
+    def has_parallel_writers(self) -> bool:
+        return not self.database.dialect.single_writer
+
     def unwanted(self, token: int, ids: list[int]) -> dict[int, bool]:
         marks = self._read_for_runner(lambda tx: finish.marks(tx, token, ids))
         return {n: n in marks for n in ids if marks.get(n, Mark.CANCELLED) == Mark.CANCELLED}
