@@ -68,6 +68,8 @@ class ChunkDecorator(Protocol):
 class QueueService:
     """The queues, workers, hooks and batches of one app. Constructing it touches no database."""
 
+    _database_class = Database
+
     def __init__(
         self,
         database: Target | None = None,
@@ -91,7 +93,7 @@ class QueueService:
                 "beanstalkd cannot be the service's own database, which also keeps hooks and"
                 ' batches. Give a SQL database, and backends={"*": "beanstalk://host:port"}.'
             )
-        self.database = Database(
+        self.database = self._database_class(
             target,
             auto_migrate=auto_migrate,
             session_factory=session_factory,

@@ -8,7 +8,7 @@ from datetime import datetime
 from logging.handlers import BufferingHandler
 from math import inf
 from time import monotonic
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from queue_service import operations
 from queue_service.backends.records import State
@@ -23,6 +23,10 @@ from queue_service.runs import Plan
 from queue_service.service import QueueService, deadline_after
 from queue_service.times import Duration, aware, micros, seconds, to_stamp
 
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+    from sqlalchemy.orm import Session
+
 __all__ = ["Harness"]
 
 #: A run waits out only the pauses that fit in it, so short runs keep a test from sleeping.
@@ -33,10 +37,14 @@ _ERRORS_SHOWN = 3
 class Harness:
     """Within `with`, the service and every queue that the app holds use `database`.
 
+    Given a connection or a session, they work inside its transaction, and never commit that. By
+    default they get a temporary database or, in Django, the test's own connection.
     Queues that `backends` keeps elsewhere get temporary databases of their own.
     """
 
-    def __init__(self, service: QueueService, database: Target = "memory://") -> None:
+    def __init__(
+        self, service: QueueService, database: "Target | Connection | Session | None" = None
+    ) -> None:
         self._service = service
         self._target = database
         self._undo: ExitStack | None = None
@@ -44,8 +52,7 @@ class Harness:
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
-            undo.callback(self._service.database.retarget(self._target))
-            self._service.database.prepare()
+            undo.enter_context(self._service.database.under_test(self._target))
             _, *others = self._service.registry.backends
             replacements = {other: SQLBackend(Database("memory://")) for other in others}
             undo.enter_context(self._service.registry.redirected(replacements))

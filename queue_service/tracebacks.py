@@ -110,9 +110,10 @@ def _message(error: BaseException, values: list[str]) -> str:
 
 
 def _quoted_values(error: Any) -> list[str]:
-    if not issubclass(type(error), StatementError):
+    is_wrapped = issubclass(type(error), StatementError)
+    if not (is_wrapped or _attempt(lambda: type(error).__module__, "") == "django.db.utils"):
         return []
-    quoted = _QUOTED_VALUES.findall(_attempt(lambda: f"{error.orig}", ""))
+    quoted = _QUOTED_VALUES.findall(_attempt(lambda: f"{error.orig if is_wrapped else error}", ""))
     # Each as a whole first. A quote of the error may also have only some of its lines.
     return [part for one in quoted for part in (one.strip(), *one.splitlines()[:100]) if part]
 

@@ -92,6 +92,8 @@ class Backend(Protocol):
     """
 
     features: frozenset[Feature] = frozenset()
+    #: Whether its workers' transactions cover Django's ORM, as `atomic=True` asks.
+    covers_orm: bool = False
 
     @property
     def key(self) -> Hashable:
@@ -123,6 +125,14 @@ class Backend(Protocol):
     def close(self) -> None:
         """Close idle connections. The backend can still be used afterwards."""
         return
+
+    def needs_one_thread(self) -> bool:
+        """Whether a run that begins on this thread must do all of its work there, in turn."""
+        return False
+
+    async def in_thread(self, call: Callable[[], T]) -> T:
+        """Make a blocking call that only reads, without blocking the event loop."""
+        return await asyncio.to_thread(call)
 
     async def call_from_async(self, call: Callable[..., T], connection: Any) -> T:
         """Make a blocking call, which takes `connection`, without blocking the event loop."""

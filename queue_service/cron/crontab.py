@@ -17,7 +17,7 @@ from queue_service.cron.triggers import CronTrigger, IntervalTrigger, Trigger
 from queue_service.errors import NotFoundError, UsageError
 from queue_service.queues.functions import TRANSACTIONAL, Function, examine
 from queue_service.queues.names import check_name
-from queue_service.queues.workers import HookKeywords, WorkerOptions
+from queue_service.queues.workers import HookKeywords, WorkerOptions, make_atomic
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user
 from queue_service.runner.claim import ServedQueue, SlotClaim
@@ -147,6 +147,8 @@ class Crontab:
         options = WorkerOptions(concurrency=1, **(_DEFAULTS | keywords))
         function = examine(call, ("tick", *TRANSACTIONAL), takes_data=False)
         name = check_name(function.name if name is None else name, "The hook's name")
+        if options.atomic:
+            make_atomic(function, self._backend)
         if name in self.hooks:
             raise UsageError(f"There is already a hook called {name!r}. Give one of them name=.")
         zone = self._zone if timezone is None else zone_of(timezone)

@@ -180,15 +180,15 @@ class Queue(Generic[T]):
         return await self._async(partial(self.cancel_item, item_id), connection, key=key)
 
     async def aget_item(self, item_id: int) -> ItemInfo:
-        return await asyncio.to_thread(self.get_item, item_id)
+        return await self.backend.in_thread(partial(self.get_item, item_id))
 
     async def afind_items(self, **options: Any) -> list[ItemInfo]:
-        return await asyncio.to_thread(partial(self.find_items, **options))
+        return await self.backend.in_thread(partial(self.find_items, **options))
 
     async def aget_result(self, item_id: int, timeout: Duration | None = 0) -> Any:
         for pause in pauses(timeout):
             await asyncio.sleep(pause)
-            if item := await asyncio.to_thread(self._ended, item_id):
+            if item := await self.backend.in_thread(partial(self._ended, item_id)):
                 return result_of(item)
         raise self._unfinished(item_id)
 

@@ -21,6 +21,7 @@ from queue_service.queues.workers import (
     WorkerFunction,
     WorkerKeywords,
     WorkerOptions,
+    make_atomic,
 )
 from queue_service.times import UNITS
 
@@ -145,6 +146,8 @@ class Registry:
         }
         for feature in filter(needs.get, needs):
             worker.backend.require(feature, name)
+        if options.atomic:
+            make_atomic(function, worker.backend)
         if function.transactional:
             if worker.backend is not self._main:
                 raise SetupError(

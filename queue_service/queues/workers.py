@@ -10,7 +10,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from queue_service.backends.base import Backend
 from queue_service.backends.records import Limits, Rate
-from queue_service.errors import UsageError
+from queue_service.errors import SetupError, UsageError
 from queue_service.queues.functions import Function
 from queue_service.queues.item import Item
 from queue_service.queues.names import check_integer
@@ -37,6 +37,7 @@ class HookKeywords(TypedDict, total=False):
     lease_time: Duration
     timeout: Duration
     max_attempts: int
+    atomic: bool
 
 
 class WorkerKeywords(HookKeywords, total=False):
@@ -67,6 +68,7 @@ class WorkerOptions:
         ordered: bool = False,
         chunk_size: int | None = None,
         max_wait: Duration = 0,
+        atomic: bool = False,
     ) -> None:
         self.lease_time = seconds(lease_time, "lease_time", positive=True)
         self.timeout = seconds(timeout, "timeout", positive=True)
@@ -74,7 +76,7 @@ class WorkerOptions:
         self.budget = None if budget is None else seconds(budget, "budget", positive=True)
         self._backoff = backoff if callable(backoff) else seconds(backoff, "backoff")
         self.keep = seconds(keep, "keep")
-        self.skip_on_cron = skip_on_cron
+        self.skip_on_cron, self.atomic = skip_on_cron, atomic
         self.limits = Limits(
             None if concurrency is None else check_integer(concurrency, "concurrency", 1),
             None if rate_limit is None else _parse_rate(rate_limit),
@@ -132,6 +134,22 @@ def _leases_per_group(group_concurrency: int | None, ordered: bool) -> int | Non
             f" {group_concurrency}. Give one of them."
         )
     return group_concurrency
+
+
+def make_atomic(function: Function, backend: Backend) -> None:
+    """Give the function a transaction, although it declares no session."""
+    if not backend.covers_orm:
+        raise SetupError(
+            f"{function.name} has atomic=True, which needs a queue in Django's default database."
+            " Use the service of queue_service.contrib.django or, with SQLAlchemy, declare a"
+            " parameter named session."
+        )
+    if function.has_async_body:
+        raise SetupError(
+            f"{function.name} is async, and Django's transactions do not work in async code. Make"
+            " it a plain def, or drop atomic=True."
+        )
+    function.transactional = True
 
 
 def _parse_rate(text: str) -> Rate:

@@ -187,6 +187,10 @@ class SlotClaim:
             self.queue.backend.require(Feature.REPORT, self.queue.name)
         self._reports[item_id], self._has_new_report = progress, True
 
+    def withdraw_report(self, item_id: int) -> None:
+        """It was only for while the item ran. If it is not stored yet, that saves a statement."""
+        self._reports.pop(item_id, None)
+
     def last_report(self, item_id: int) -> Progress | None:
         report = self._reports.get(item_id)
         return report and (report[0], storable(report[1]))

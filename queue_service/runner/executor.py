@@ -187,7 +187,8 @@ class WorkerExecutor(Executor):
         )
         super().__init__(ServedQueue(name, worker.backend, options, function.is_async), spec)
         self._function, self._around, self._around_calls = function, around, around_calls
-        self._is_plain = not (function.wants or around or around_calls or options.chunk_size)
+        has_extras = function.wants or function.transactional or options.chunk_size
+        self._is_plain = not (has_extras or around or around_calls)
         self._decode, self._results = worker.queue.codec.decode, worker.settings.results
         self._parse, self._call = worker.queue.codec.parse, function.call
         #: A task's data is its keyword arguments.

@@ -24,6 +24,7 @@ from queue_service.runner import watchdog
 from queue_service.runner.claim import RETRY_LOCKED, PendingWrites, SlotClaim, running_here
 from queue_service.runner.dispatcher import Dispatcher, Grant
 from queue_service.runner.executor import Executor
+from queue_service.runner.inline import InlineSlots
 from queue_service.runner.options import HOOK_SLOTS, RunOptions
 from queue_service.runner.outage import WAIT_FOR_LOCK, Outage
 from queue_service.runner.poller import SHORTEST_INTERVAL, Poller
@@ -90,6 +91,8 @@ class Runner:
         #: Other threads wake the loop through this, with something for it to call or with None.
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._slots = Slots(options.threads + HOOK_SLOTS, partial(self._inbox.put, None))
+        if any(backend.needs_one_thread() for backend in names):
+            self._slots = InlineSlots()
         #: Claims that are not fully recorded, each with whether its slot has been freed.
         self._claims: dict[SlotClaim, bool] = {}
         #: By queue, a chunk that is claimed ahead and has no slot yet. It is among the claims too.
@@ -105,17 +108,9 @@ class Runner:
         """Run items on the calling thread, and on others if the options allow more at once."""
         self._health = ProcessHealth(self._slot_table)
         self._health.check()
-        loop = _start_thread("loop", self._loop)
         try:
-            _start_thread("watchdog", self._watch)
-            self._slots.serve()
-        except BaseException:
-            self._slot_table.close(stopping=True)
-            self._slots.drop_caller()
-            self._inbox.put(None)
-            raise
+            self._loop() if isinstance(self._slots, InlineSlots) else self._run_on_threads()
         finally:
-            loop.join()
             self._health.close()
         if problem := self._health.problem:
             if not self._slot_table.supervised:
@@ -139,6 +134,19 @@ class Runner:
                 queues.poller.poll_soon(wait=SHORTEST_INTERVAL * any(names))
 
         self._inbox.put(take_note)
+
+    def _run_on_threads(self) -> None:
+        loop = _start_thread("loop", self._loop)
+        try:
+            _start_thread("watchdog", self._watch)
+            self._slots.serve()
+        except BaseException:
+            self._slot_table.close(stopping=True)
+            self._slots.drop_caller()
+            self._inbox.put(None)
+            raise
+        finally:
+            loop.join()
 
     def _new_queue_set(self, backend: Backend, names: list[str]) -> _QueueSet:
         interval = backend.poll_interval if self._listen else _SLOW_POLL_INTERVAL

@@ -46,4 +46,12 @@ class AsyncioSite(FrameworkSite):
     source = "asyncio_site.py"
 
 
-FRAMEWORKS = {"flask": FlaskSite, "asyncio": AsyncioSite}
+class DjangoSite(FrameworkSite):
+    source = "django_site.py"
+
+    def __init__(self, folder, url):
+        super().__init__(folder, url)
+        shutil.copy(SITES.parent / "django_project/databases.py", folder)
+
+
+FRAMEWORKS = {"flask": FlaskSite, "django": DjangoSite, "asyncio": AsyncioSite}

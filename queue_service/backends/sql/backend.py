@@ -64,7 +64,7 @@ class SQLBackend(Backend):
     features = frozenset(Feature)
 
     def __init__(self, database: Database) -> None:
-        self.database = database
+        self.database, self.covers_orm = database, database.covers_orm
         self._prune_at, self._is_pruning = 0.0, False
 
     def __str__(self) -> str:
@@ -90,6 +90,12 @@ class SQLBackend(Backend):
 
     def close(self) -> None:
         self.database.close()
+
+    def needs_one_thread(self) -> bool:
+        return self.database.needs_one_thread()
+
+    async def in_thread(self, call: Callable[[], T]) -> T:
+        return await self.database.in_thread(call)
 
     async def call_from_async(self, call: Callable[..., T], connection: Any) -> T:
         return await self.database.call_from_async(call, connection)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine
@@ -10,7 +10,9 @@ from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 
 from queue_service.backends import greenlets
 from queue_service.backends.sql import schema, urls
+from queue_service.backends.sql.borrowed import BorrowedPool, Lender
 from queue_service.backends.sql.connector import CALL_TIMEOUT, RUNNER_TIMEOUT, Connector, Work
+from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.connection import Mode
 from queue_service.backends.sql.transaction import JoinedTransaction, Transaction
 from queue_service.backends.sql.transaction_threads import ASYNC_TRANSACTIONS
@@ -29,6 +31,11 @@ _LONGEST_UPGRADE = 3600.0
 
 
 class Database(Connector):
+    #: Whether a worker's transaction covers Django's ORM.
+    covers_orm = False
+    _migrate_command = "queue-service migrate"
+    _transaction_class = SQLWorkerTransaction
+
     def __init__(
         self,
         target: urls.Target,
@@ -60,9 +67,50 @@ class Database(Connector):
 
         return restore
 
+    @contextmanager
+    def under_test(self, target: Any) -> Iterator[None]:
+        """Use a test's database or connection. Without one, use a temporary database."""
+        is_connection = isinstance(target, Connection) or hasattr(target, "get_bind")
+        if hasattr(target, "run_sync"):
+            raise UsageError("The harness cannot work in an async transaction. Give it the engine.")
+        connection = _connection_of(target) if is_connection else None
+        restore = self.retarget(
+            urls.of_engine(connection.engine) if connection else target or "memory://"
+        )
+        try:
+            if connection and connection.dialect.name in ("mysql", "mariadb"):
+                with closing(self):  # Making tables commits there, so another connection does it.
+                    self.prepare()
+            with (
+                self.borrowing(lambda: _lend(connection, self.dialect))
+                if connection
+                else nullcontext()
+            ):
+                self.prepare()
+                yield
+        finally:
+            restore()
+
+    @contextmanager
+    def borrowing(self, lender: Lender) -> Iterator[None]:
+        """Do everything on the one connection that `lender` gives."""
+        pools = self._pool, self.worker_pool
+        self._pool = self.worker_pool = BorrowedPool(self.engine, self.dialect, lender)
+        try:
+            yield
+        finally:
+            self._pool, self.worker_pool = pools
+
+    @property
+    def is_borrowed(self) -> bool:
+        return isinstance(self._pool, BorrowedPool)
+
+    def needs_one_thread(self) -> bool:
+        return self.is_borrowed
+
     def worker_transaction(self, timeout: float, label: int = 0) -> SQLWorkerTransaction:
         engine = self._worker_engine = self._worker_engine or engine_for_workers(self.engine)
-        return SQLWorkerTransaction(self, engine, self._session_factory, timeout, label)
+        return self._transaction_class(self, engine, self._session_factory, timeout, label)
 
     def async_worker_transaction(self, timeout: float, label: int) -> SQLWorkerTransaction:
         from queue_service.backends.sql.worker import async_transaction as module
@@ -70,6 +118,9 @@ class Database(Connector):
         engine = self._async_worker_engine or module.engine_for_async_workers(self.engine)
         self._async_worker_engine = engine
         return module.AsyncWorkerTransaction(self, engine, self._session_factory, timeout, label)
+
+    async def in_thread(self, call: Callable[[], T]) -> T:
+        return await asyncio.to_thread(call)
 
     async def call_from_async(self, call: Callable[..., T], connection: Any) -> T:
         """Make a blocking call, which takes `connection`, without blocking the event loop."""
@@ -133,8 +184,8 @@ class Database(Connector):
         return worker.label if worker and joins else None
 
     def prepare(self, timeout: float = CALL_TIMEOUT) -> None:
-        """Make sure of the schema, once."""
-        if self.dialect.has_moved() or not self.ready:
+        """Make sure of the schema: once, or each time if a test may have rolled it back."""
+        if self.dialect.has_moved() or not self.ready or self.is_borrowed:
             self.ready = False
             if not self._run(self._is_current, Mode.READ, timeout):
                 self._require_auto_migrate()
@@ -164,9 +215,7 @@ class Database(Connector):
         return worker if worker and worker.is_open and self.is_same(worker.connector) else None
 
     def _join(self, connection: Connection, work: Work[T], savepoint: bool) -> T:
-        if not self.dialect.single_writer:
-            self.prepare()
-            self._schema = self._schema or self._identity()[0]
+        self._prepare_to_join()
         if not connection.in_transaction():
             connection.begin()
         self.require_same(connection)
@@ -184,8 +233,16 @@ class Database(Connector):
         with connection.begin_nested() if savepoint else nullcontext():
             return work(tx)
 
+    def _prepare_to_join(self) -> None:
+        """On SQLite, the caller's lock could keep another connection from even reading."""
+        if self.is_borrowed or not self.dialect.single_writer:
+            self.prepare()
+        if not (self._schema or self.dialect.single_writer):
+            self._schema = self._identity()[0]
+
     def _joined(self, connection: Connection, schema: str | None = None) -> Transaction:
-        return JoinedTransaction(self.dialect, self.clock_offset, connection, self._run, schema)
+        read = None if self.is_borrowed else self._run
+        return JoinedTransaction(self.dialect, self.clock_offset, connection, read, schema)
 
     def _is_current(self, tx: Transaction) -> bool:
         return schema.is_current(tx, str(self))
@@ -193,8 +250,20 @@ class Database(Connector):
     def _require_auto_migrate(self) -> None:
         if not self._auto_migrate:
             raise SetupError(
-                f"The schema in {self} is missing or out of date. Run: queue-service migrate"
+                f"The schema in {self} is missing or out of date. Run: {self._migrate_command}"
             )
+
+
+def _lend(connection: Connection, dialect: Dialect) -> tuple[Any, bool]:
+    if not connection.in_transaction():
+        connection.begin()
+    if not dialect.can_join(connection):
+        raise UsageError("The test's connection is in autocommit mode. Give one that is not.")
+    raw: Any = connection.connection.dbapi_connection
+    # SQLite's driver begins only before a plain write. Until then, RELEASE would commit.
+    if connection.dialect.name == "sqlite" and not raw.in_transaction:
+        raw.execute("BEGIN")
+    return raw, True
 
 
 def _connection_of(given: Any) -> Connection:

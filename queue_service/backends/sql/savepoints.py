@@ -47,8 +47,7 @@ class Savepoints:
         return not (self._outer.is_active and (self._inner is None or self._inner.is_active))
 
     def flush(self) -> None:
-        if self._session:
-            self._session.flush()
+        self.transaction.flush()
 
     def keep(self) -> None:
         if not self.in_use:

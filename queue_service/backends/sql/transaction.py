@@ -129,30 +129,55 @@ class OwnTransaction(Transaction):
                 self.send(sql)
 
 
-class JoinedTransaction(Transaction):
+class CallersTransaction(Transaction):
     """It runs on a caller's connection, with its driver, its events and its kind of errors."""
 
     def __init__(
         self,
         dialect: Dialect,
         clock_offset: int,
-        connection: Connection,
-        read: Callable[..., Any],
+        engine: Engine,
+        read: Callable[..., Any] | None,
         schema: str | None,
     ) -> None:
-        """Our tables are named with their `schema`, because the caller may have switched away."""
-        self._schema = schema and connection.dialect.identifier_preparer.quote_identifier(schema)
-        self.dialect, self._clock_offset = dialect, clock_offset
-        self._engine, self._raw = connection.engine, connection.connection.driver_connection
-        self._connection, self._read_elsewhere = connection, read
+        """Our tables are named with their `schema`, because the caller may have switched away.
+
+        `read` runs a query on another connection. It is None if this one sees all that it needs.
+        """
+        self._schema = schema and engine.dialect.identifier_preparer.quote_identifier(schema)
+        self.dialect, self._clock_offset, self._engine = dialect, clock_offset, engine
+        self._read_elsewhere = read if dialect.locks_gaps else None
 
     def send(self, sql: str, parameters: Any = None) -> Result:
         for word in ("INTO", "FROM", "UPDATE", "DELETE", "JOIN") if self._schema else ():
             sql = sql.replace(f"{word} qs_", f"{word} {self._schema}.qs_")
-        result = self._connection.exec_driver_sql(sql, parameters)
-        if result.returns_rows:
-            return Result([tuple(row) for row in result], result.rowcount, None)
-        return Result([], result.rowcount, result.lastrowid if self.dialect.has_last_id else None)
+        return self._execute(sql, parameters)
+
+    def read_uncommitted(self, query: Callable[[Transaction], T]) -> T:
+        def dirty(tx: Transaction) -> T:
+            tx.send("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
+            return query(tx)
+
+        result: T = self._read_elsewhere(dirty) if self._read_elsewhere else query(self)
+        return result
+
+    def _execute(self, sql: str, parameters: Any) -> Result:
+        raise NotImplementedError
+
+
+class JoinedTransaction(CallersTransaction):
+    """The caller's connection is SQLAlchemy's."""
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        clock_offset: int,
+        connection: Connection,
+        read: Callable[..., Any] | None,
+        schema: str | None,
+    ) -> None:
+        super().__init__(dialect, clock_offset, connection.engine, read, schema)
+        self._connection, self._raw = connection, connection.connection.driver_connection
 
     def announce(self, queue: str | None = None) -> None:
         # A transaction that has sent NOTIFY cannot be prepared.
@@ -160,10 +185,8 @@ class JoinedTransaction(Transaction):
         if not is_two_phase and (sql := self.dialect.notification(queue)):
             self.send(sql)
 
-    def read_uncommitted(self, query: Callable[[Transaction], T]) -> T:
-        def dirty(tx: Transaction) -> T:
-            tx.send("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
-            return query(tx)
-
-        result: T = self._read_elsewhere(dirty) if self.dialect.locks_gaps else query(self)
-        return result
+    def _execute(self, sql: str, parameters: Any) -> Result:
+        result = self._connection.exec_driver_sql(sql, parameters)
+        if result.returns_rows:
+            return Result([tuple(row) for row in result], result.rowcount, None)
+        return Result([], result.rowcount, result.lastrowid if self.dialect.has_last_id else None)

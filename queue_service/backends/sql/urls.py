@@ -1,7 +1,7 @@
 """Turns what the user names as a database into an engine, without connecting."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
@@ -11,10 +11,19 @@ from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.mysql import MySQL
 from queue_service.backends.sql.dialects.postgresql import PostgreSQL
 from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
+from queue_service.backends.sql.dialects.sqlite.location import IN_MEMORY
 from queue_service.backends.sql.engines import customisations
 from queue_service.errors import SetupError
 
-Target = str | URL | Engine
+
+class Resolved(NamedTuple):
+    """Unlike other targets, it may be an in-memory SQLite, whose one connection we borrow."""
+
+    engine: Engine
+    dialect: Dialect
+
+
+Target = str | URL | Engine | Resolved
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "sqlite": SQLite,
@@ -31,12 +40,25 @@ _EXAMPLES = (
 
 
 def resolve(target: Target) -> tuple[Engine, Dialect]:
+    if isinstance(target, Resolved):
+        return target
+    engine, dialect = _resolve(target)
+    if isinstance(dialect, SQLite) and dialect.is_in_memory:
+        raise SetupError(IN_MEMORY)
+    return engine, dialect
+
+
+def of_engine(engine: Engine) -> Resolved:
+    return Resolved(engine, dialect_of(engine.url)(engine.url, own_engine=False))
+
+
+def _resolve(target: Target) -> tuple[Engine, Dialect]:
     target = getattr(target, "sync_engine", target)
     if not isinstance(target, Engine):
         return _from_url(target)
     if target.dialect.is_async:
         return _like_async(target)
-    return target, dialect_of(target.url)(target.url, own_engine=False)
+    return of_engine(target)
 
 
 def _like_async(theirs: Engine) -> tuple[Engine, Dialect]:

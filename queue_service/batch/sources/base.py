@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import singledispatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -102,7 +103,9 @@ class _SequenceRows(Source[T]):
         return Page(rows, lambda index: first + index, lambda count: (first + count, length))
 
 
+@singledispatch
 def as_source(source: Sequence[T] | Source[T]) -> Source[T]:
+    """A framework's adapter registers its own kind of query here."""
     if isinstance(source, Source):
         return source
     if isinstance(source, str | bytes) or not isinstance(source, Sequence):

@@ -89,6 +89,10 @@ class Dialect(ABC):
         """Compare the answers to `identity`."""
         return theirs == ours()
 
+    @abstractmethod
+    def ends_transaction(self, sql: str) -> bool:
+        """Whether this SQL would commit or roll back the whole transaction."""
+
     def can_join(self, connection: Connection) -> bool:
         """Whether it has a transaction, rather than autocommit."""
         raw: Any = connection.connection.dbapi_connection

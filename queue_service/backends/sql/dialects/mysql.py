@@ -82,6 +82,10 @@ class MySQL(Dialect):
             return ErrorKind.LOST
         return _KINDS.get(code, ErrorKind.OTHER)
 
+    def ends_transaction(self, sql: str) -> bool:
+        found = statements.split(sql, statements.MYSQL)
+        return any(_ENDS_TRANSACTION.match(one) or _COMMITS_FIRST.match(one) for one, _ in found)
+
     def lock_schema(self, connection: Connection) -> None:
         # A connection that took a lock is closed after its commit, and that frees the lock.
         if not connection.exec_driver_sql(f"SELECT GET_LOCK({_SCHEMA_LOCK}, 600)").scalar():

@@ -128,6 +128,10 @@ class PostgreSQL(Dialect):
         self._notified_at = monotonic()
         return f"NOTIFY qs_items, '{(queue or '').encode().hex()}'"
 
+    def ends_transaction(self, sql: str) -> bool:
+        found = statements.split(sql, statements.POSTGRESQL)
+        return any(_ENDS_TRANSACTION.match(statement) for statement, _ in found)
+
     def lock_schema(self, connection: Connection) -> None:
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
 

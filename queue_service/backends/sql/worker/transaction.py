@@ -113,6 +113,11 @@ class SQLWorkerTransaction(GuardedTransaction):
     def argument(self, name: str) -> Any:
         return getattr(self, name)
 
+    def flush(self) -> None:
+        """Send the writes that are waiting, and raise if any cannot be stored."""
+        if self.used_session:
+            self.session.flush()
+
     def owns(self, connection: Connection) -> bool:
         return connection.engine is self._engine
 

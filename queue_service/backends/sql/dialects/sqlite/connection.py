@@ -26,13 +26,16 @@ _INTERRUPT_FOR = 1.0
 
 # The driver runs one statement in each call, so its first word tells what it does.
 _BLANK = r"(?:[\s;\ufeff]|--[^\n]*|/\*.*?\*/)*+"
+ENDS_TRANSACTION = re.compile(
+    rf"{_BLANK}(commit|end|rollback(?!(\s+transaction)?\s+to\b))\b", re.IGNORECASE | re.DOTALL
+)
 _COMMITS = re.compile(rf"{_BLANK}(commit|end)\b", re.IGNORECASE | re.DOTALL)
 _ALTERS_CONNECTION = re.compile(
     rf"{_BLANK}(attach|detach|explain|create\b.*\btemp(orary)?\b"
     r"|pragma\b(?! (\w+\.)?(table_x?info|index_list|index_x?info|foreign_key_list)\())",
     re.IGNORECASE | re.DOTALL,
 )
-_HARMLESS_METHODS = ("cursor", "execute", "fetch")
+_HARMLESS_METHODS = ("cursor", "execute", "fetch", "getlimit")
 
 
 class SQLiteConnection(OwnConnection):

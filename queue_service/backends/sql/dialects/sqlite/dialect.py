@@ -13,7 +13,7 @@ from queue_service.backends.memory import MemoryFolder
 from queue_service.backends.sql.dialects.base import Dialect, NewRows
 from queue_service.backends.sql.dialects.connection import OwnConnection, Row
 from queue_service.backends.sql.dialects.sqlite.byte_locks import file_id
-from queue_service.backends.sql.dialects.sqlite.connection import SQLiteConnection
+from queue_service.backends.sql.dialects.sqlite.connection import ENDS_TRANSACTION, SQLiteConnection
 from queue_service.backends.sql.dialects.sqlite.location import IN_MEMORY, Location
 from queue_service.backends.sql.errors import ErrorKind
 from queue_service.errors import DatabaseBusy, DatabaseUnavailable, SetupError
@@ -36,8 +36,7 @@ class SQLite(Dialect):
     def __init__(self, url: URL, *, own_engine: bool, folder: MemoryFolder | None = None) -> None:
         super().__init__(url, own_engine=own_engine)
         name = (url.database or "").removeprefix("file:" if url.query.get("uri") else "")
-        if name in ("", ":memory:") or url.query.get("mode") == "memory":
-            raise SetupError(IN_MEMORY)
+        self.is_in_memory = name in ("", ":memory:") or url.query.get("mode") == "memory"
         self.relative = not os.path.isabs(name)
         self._location = Location(os.path.abspath(name), not own_engine, folder)
 
@@ -46,6 +45,8 @@ class SQLite(Dialect):
         return self._location.path
 
     def connect(self, engine: Engine) -> OwnConnection:
+        if self.is_in_memory:
+            raise SetupError(IN_MEMORY)
         return SQLiteConnection(engine, self._location)
 
     def classify(self, error: Exception) -> ErrorKind:
@@ -70,6 +71,9 @@ class SQLite(Dialect):
     def is_same(self, theirs: Row, ours: Callable[[], Row]) -> bool:
         path: str = theirs[2]
         return os.path.realpath(path) == os.path.realpath(self.path)
+
+    def ends_transaction(self, sql: str) -> bool:
+        return bool(ENDS_TRANSACTION.match(sql))
 
     def can_join(self, connection: Connection) -> bool:
         raw: Any = connection.connection.driver_connection

@@ -1,0 +1,1 @@
+"""Django finds each command by the name of its module."""
