@@ -33,11 +33,11 @@ class Cause:
     count: int = 0
 
 
-def causes(service: QueueService, queue: str, limit: int) -> list[Cause]:
-    """The causes of the queue's latest `limit` failures, the most common first."""
+def causes(service: QueueService, queue: str, ids: list[int]) -> list[Cause]:
+    """The causes of these failures of one queue, the most common first."""
     backend, found = backend_of(service.queue(queue)), dict[str, Cause]()
-    for ids in pages_of(backend.list_ids(queue, "failed", limit, 0)):
-        for item in backend.get_items(ids, cut=0):
+    for some in pages_of(ids):
+        for item in backend.get_items(some, cut=0):
             if item.state != "failed":
                 continue
             line, pattern, moment = _last_error(item), cause_of(item), from_stamp(item.moment)

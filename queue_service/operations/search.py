@@ -155,18 +155,23 @@ class Search:
         return Excerpt(field, "", text, "") if is_equal else None
 
 
-def listed(service: QueueService, queue: str, state: State, limit: int, offset: int) -> list[Row]:
+def listed_ids(
+    service: QueueService, queue: str, state: State, limit: int, offset: int = 0
+) -> list[int]:
     """A page of one queue, in the order of `items`."""
-    backend = backend_of(service.queue(queue))
-    found = backend.get_items(backend.list_ids(queue, state, limit, offset), PREVIEW)
+    return backend_of(service.queue(queue)).list_ids(queue, state, limit, offset)
+
+
+def rows_of(service: QueueService, queue: str, state: State, ids: list[int]) -> list[Row]:
+    """The rows of those of these items that are still in this state."""
+    found = backend_of(service.queue(queue)).get_items(ids, PREVIEW)
     return [Row.of(service, stored) for stored in found if stored.state == state]
 
 
 def holding(service: QueueService, queue: QueueStatus) -> list[Row]:
     """The oldest of the failed items that hold the queue's ordered groups."""
     held = held_groups(service, queue.name, PAGE) if queue.held_groups else []
-    found = backend_of(service.queue(queue.name)).get_items([h.item_id for h in held], PREVIEW)
-    return [Row.of(service, stored) for stored in found if stored.state == "failed"]
+    return rows_of(service, queue.name, "failed", [group.item_id for group in held])
 
 
 def fetch(service: QueueService, found: list[Found], cut: int | None) -> Iterator[StoredItem]:

@@ -9,7 +9,7 @@ from queue_service import operations
 from queue_service.backends.records import QUEUED_STATES, STATES, Found
 from queue_service.operations.contents import PAGE, listable_states, stored_item
 from queue_service.operations.overview import require_queue
-from queue_service.operations.search import Query, holding, listed
+from queue_service.operations.search import Query, holding, listed_ids, rows_of
 from queue_service.operations.selection import Selection
 from queue_service.web.context import service, settings
 from queue_service.web.templating import Pager
@@ -58,12 +58,12 @@ def queue() -> str:
     # Items pass between the queued states all the time, so "all" of one would be no fixed set.
     if state not in QUEUED_STATES:
         everything = Selection.of_query(service(), Query(name, (state,)), pager.total)
-    rows = listed(service(), name, state, PAGE, pager.offset) if pager.total else []
+    ids = listed_ids(service(), name, state, PAGE, pager.offset) if pager.total else []
     return render_template(
         "queue.html",
         queue=status,
         state=state,
-        rows=rows,
+        rows=rows_of(service(), name, state, ids),
         held=holding(service(), status),
         everything=everything,
         pager=pager,

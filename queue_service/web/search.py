@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from queue_service import operations
 from queue_service.backends.records import KEPT_STATES, QUEUED_STATES, State
 from queue_service.operations.causes import Cause, causes
-from queue_service.operations.search import Field, Query, Row, Search, holding, listed
+from queue_service.operations.search import Field, Query, Row, Search, holding, listed_ids, rows_of
 from queue_service.operations.selection import Selection
 from queue_service.web.context import service, settings
 from queue_service.web.templating import Pager
@@ -76,9 +76,10 @@ def failures() -> str:
 def _failures_of(queue: operations.QueueStatus) -> _Failures:
     name = queue.name
     limit = 2**62 if request.args.get("name") == name else _GROUPED
-    found = causes(service(), name, limit)
+    ids = listed_ids(service(), name, "failed", limit)
+    found = causes(service(), name, ids)
     grouped = sum(cause.count for cause in found)
-    query, is_whole = Query(name, ("failed",)), grouped < limit or grouped >= queue.failed
+    query, is_whole = Query(name, ("failed",)), len(ids) < limit or len(ids) >= queue.failed
     everything = Selection.of_query(service(), query, grouped if is_whole else queue.failed)
 
     def selection(cause: Cause) -> Selection:
@@ -86,5 +87,5 @@ def _failures_of(queue: operations.QueueStatus) -> _Failures:
         return replace(everything, query=replace(query, cause=cause.pattern), count=count)
 
     lines = [(cause, selection(cause)) for cause in found]
-    held, latest = holding(service(), queue), listed(service(), name, "failed", _LATEST, 0)
+    held, latest = holding(service(), queue), rows_of(service(), name, "failed", ids[:_LATEST])
     return _Failures(queue, lines, grouped, held, latest, everything)

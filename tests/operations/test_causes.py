@@ -21,6 +21,5 @@ pytestmark = pytest.mark.only("sqlite")
     ],
 )
 def test_errors_are_alike_if_only_their_values_differ(service, queue, first, second, are_alike):
-    failed_item(queue, 0, first)
-    failed_item(queue, 0, second)
-    assert [cause.count for cause in causes(service, "q", 10)] == ([2] if are_alike else [1, 1])
+    ids = [failed_item(queue, 0, error) for error in (first, second)]
+    assert [cause.count for cause in causes(service, "q", ids)] == ([2] if are_alike else [1, 1])
