@@ -30,6 +30,7 @@ DEPLOYMENTS = {
     "https-mysql": ("mysql", STANDALONE, 2),
     "flask-postgresql": ("postgresql", "flask --app flask_site run --port", 1),
     "fastapi-mysql": ("mysql", "uvicorn fastapi_site:app --port", 1),
+    "django-postgresql": ("postgresql", f"python {SITES}/django_site.py runserver --noreload", 1),
 }
 #: For what happens in the browser alone, one deployment is enough.
 only_standalone = pytest.mark.parametrize("deployment", ["standalone-sqlite"], indirect=True)

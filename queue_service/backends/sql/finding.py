@@ -50,8 +50,14 @@ _ESCAPED_IN_JSON = re.compile(r'["\\\x00-\x1f]')
 
 _TABLES = {items: QUEUED_STATES, failures: ("failed",), ended: KEPT_STATES}
 _QUEUE_INDEXES = {items: "qs_items_claim", failures: "qs_failures_queue", ended: "qs_ended_queue"}
-#: MySQL answers this by skipping through the index.
-_QUEUES = using_index(select(items.c.queue).distinct(), items, _QUEUE_INDEXES[items])
+_NEXT_QUEUE = using_index(
+    select(items.c.queue)
+    .where(items.c.queue > bindparam("after"))
+    .order_by(items.c.queue)
+    .limit(1),
+    items,
+    _QUEUE_INDEXES[items],
+)
 _WAS_RETRIED = (items.c.attempts == literal("0")) & items.c.errors.is_not(None)
 #: See `StoredItem.since`.
 _SINCE = {
@@ -96,8 +102,7 @@ def _matches(
         index = f"{table.name}_key"
     elif wanted.group is not None and table is items and tx.dialect.locks_gaps:
         index, exact["group_hash"] = _QUEUE_INDEXES[items], groups.hash_of(wanted.group)
-        queues = queues or [name for name in tx.column(_QUEUES) if not name.startswith(RESERVED)]
-        if not queues:
+        if not (queues := queues or _queue_names(tx)):
             return
     elif wanted.group is not None:
         index = f"{table.name}_group"
@@ -124,6 +129,14 @@ def _matches(
         if len(rows) < size:
             return
         before = rows[-1][0]
+
+
+def _queue_names(tx: Transaction) -> list[str]:
+    """It skips from one to the next. For DISTINCT, MySQL may read the whole index."""
+    names = [""]
+    while following := tx.column(_NEXT_QUEUE, after=names[-1]):
+        names += following
+    return [name for name in names[1:] if not name.startswith(RESERVED)]
 
 
 def _has_text(
