@@ -23,7 +23,13 @@ from queue_service.backends.sql.savepoints import Savepoints
 from queue_service.batch.blocks import StoredBlocks
 from queue_service.batch.checkpoint import RowCursor
 from queue_service.batch.record import BatchRecord, RowsDone
-from queue_service.batch.row_errors import encode_row_error, explain, reason_for_user, stopped_at
+from queue_service.batch.row_errors import (
+    encode_row_error,
+    explain,
+    reason_for_cells,
+    reason_for_user,
+    stopped_at,
+)
 from queue_service.batch.sources.base import BadRow, Page, ReadContext, Source, SourceError
 from queue_service.errors import DatabaseUnavailable
 from queue_service.outcomes import Requeue, SuspendQueue
@@ -207,8 +213,8 @@ class RowLoop:
     def _tolerate(self, page: Page, index: int, error: Exception) -> bool:
         """Record the row's error, and return whether to go on."""
         text, label, cursor = explain(error), page.label(index), self._cursor
-        cells, reason = page.cells(index), reason_for_user(error)
-        self._errors.append(encode_row_error(label, cells, page.file, text, reason))
+        reason = reason_for_cells(error) if page.file else reason_for_user(error)
+        self._errors.append(encode_row_error(label, page.cells(index), page.file, text, reason))
         if self._max_errors is None or cursor.errors < self._max_errors:
             cursor.errors += 1
             return True

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from sqlalchemy.exc import DataError, IntegrityError
 
 from queue_service.batch.progress import RowError
 from queue_service.batch.sources.base import SourceError, SourceFile
@@ -30,6 +31,16 @@ def reason_for_user(error: BaseException) -> str:
         case SourceError(reason=str(reason)) | Fail(reason=str(reason)):
             return storable(reason, _LONGEST_REASON)
     return ""
+
+
+def reason_for_cells(error: BaseException) -> str:
+    """Like `reason_for_user`, with words of our own for a row that the database has refused."""
+    match error:
+        case IntegrityError():
+            return "It may be a duplicate, or have a value that is missing or not allowed."
+        case DataError():
+            return "A value is too long, or of the wrong kind."
+    return reason_for_user(error)
 
 
 def reason_in(stored_error: str) -> str:

@@ -119,7 +119,7 @@ def show(locator: Locator, batch_id: int, as_json: bool) -> None:
         "Title": progress.title,
         "State": progress.status,
         "Done": f"{progress.percentage}% ({progress.current} of {progress.total})",
-        "Message": progress.message or progress.text,
+        "Message": progress.message or progress.text or None,
         "Created": progress.created,
         "Elapsed": progress.elapsed,
         "Estimate": progress.time_left or None,

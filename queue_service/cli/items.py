@@ -178,6 +178,7 @@ def _lines(codec: Codec) -> Iterator[Any]:
     remedy = "Nothing was added. Give one JSON value on each line, in UTF-8."
     longest = 8 * codec.limit + 1000  # escapes and spaces make a line longer than its payload
     lines = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape")
+    arrays = values = 0
     try:
         for number, line in enumerate(iter(lambda: lines.readline(longest), ""), 1):
             text = line.removeprefix("\ufeff").encode(errors="surrogateescape").strip()
@@ -188,6 +189,7 @@ def _lines(codec: Codec) -> Iterator[Any]:
                 )
             try:
                 if text:
+                    arrays, values = arrays + text.startswith(b"["), values + 1
                     yield _read(codec, text, f"Line {number}", remedy)
             except PayloadError:
                 if cause := _not_json_lines(text):
@@ -195,6 +197,8 @@ def _lines(codec: Codec) -> Iterator[Any]:
                 raise
     finally:
         lines.detach()
+    if arrays == values == 1:
+        complain(f"Note: the input is one JSON array, and so one item. {_SPLITTING}")
 
 
 def _not_json_lines(line: bytes) -> str | None:

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import hashlib
 import io
 import os
 import shutil
@@ -245,6 +246,16 @@ def test_resuming_anywhere_gives_the_rows_that_were_written(
     path = tmp_path_factory.getbasetemp() / "resumed.csv"
     rows = read(path, content.encode(codec), steps, columns=["a", "b"], encoding=codec[:6])
     assert rows == {n: {"a": a, "b": b} for n, (a, b) in enumerate(table, 3) if (a + b).strip()}
+
+
+def test_a_cursor_of_the_first_release_goes_on(path):
+    path.write_text("Email, Name\na, Ida\nb, Eva\n")
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    cursor = {"stamp": "", "digest": digest, "delimiter": ",", "keys": ["email", "name"]}
+    cursor |= {"position": "0", "row": 1, "skip": 2}
+    page = CsvRows(path).read(ReadContext(path.parent, None, None), cursor, 5)
+    assert (page.rows, page.label(0)) == ([{"email": "b", "name": " Eva"}], 3)
+    assert page.file.header == ("email", "name")
 
 
 def test_resuming_does_not_go_over_the_earlier_rows(path, monkeypatch):

@@ -1,10 +1,12 @@
 import csv
 import io
+from functools import partial
 
 import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sqlalchemy import text
 
 from queue_service import CsvRows, Fail, XlsxRows
 from queue_service.batch.failed_rows import save_failed_rows
@@ -54,10 +56,10 @@ def expected(values):
 
 @settings(max_examples=500)
 @given(st.text(st.sampled_from("=+-@'\",; \t\r\n\xa0a1."), max_size=8))
-def test_escaping_leaves_no_formula_and_can_be_undone(text):
-    assert unescape(escape(text)) == text
+def test_escaping_leaves_no_formula_and_can_be_undone(cell):
+    assert unescape(escape(cell)) == cell
     line = io.StringIO()
-    csv.writer(line).writerow(["a", escape(text), "b"])
+    csv.writer(line).writerow(["a", escape(cell), "b"])
     assert formulas(line.getvalue()) == []
 
 
@@ -121,6 +123,21 @@ def test_a_row_error_keeps_the_cells_as_the_file_had_them(service, run, tmp_path
     assert (short.cells, short.reason) == (("1", "\0🎉"), "")
     assert (wide.cells, wide.reason[:24]) == (("1", "2", "3", "4"), "The row has extra cells:")
     assert (huge.cells, huge.reason[:20]) == ((), "This row is too long")
+
+
+def test_a_row_that_the_database_refuses_is_explained_in_our_own_words(
+    service, run, engine, backend, tmp_path
+):
+    with engine.begin() as connection:
+        connection.execute(text("CREATE TABLE codes (code VARCHAR(3) UNIQUE)"))
+
+    def load(context):
+        insert = text("INSERT INTO codes VALUES (:code)")
+        context.each(CsvRows(path), partial(context.connection.execute, insert), max_errors=None)
+
+    (path := tmp_path / "in.csv").write_text("code\na\na\nlong\n")
+    reasons = [error.reason[:21] for error in service.batch_errors(run(load).batch_id)]
+    assert reasons == ["It may be a duplicate", *["A value is too long, "] * (backend != "sqlite")]
 
 
 @pytest.mark.only("sqlite")

@@ -90,7 +90,7 @@ def test_values_are_text(path, from_1904):
 
 def test_a_formula_without_a_saved_result_is_a_bad_row_only_in_a_wanted_column(path):
     workbook = openpyxl.Workbook()
-    for row in (["a", "b"], ["x", "=1+1"]):
+    for row in (["a", "b", "=2+2"], ["x", "=1+1"]):
         workbook.active.append(row)
     workbook.save(path)
     assert read(path, columns=["a"]) == {2: {"a": "x", "b": ""}}
@@ -163,6 +163,7 @@ def test_another_kind_of_file_is_named(path, content, complaint):
         (SHEET, b"<v>4</v>", b"<v>-2</v>"),
         (SHEET, b'r="B3"', b'r="ZZZZZZ3"'),
         (SHEET, b'<row r="3"', b'<row r="1"'),
+        (SHEET, b'<row r="3"', b'<row r="1048577"'),
         (STRINGS, b"<sst", b'<!DOCTYPE sst [<!ENTITY a "b">]><sst'),
         ("xl/_rels/workbook.xml.rels", b"sheet1.xml", b"gone.xml"),
     ],
@@ -212,6 +213,13 @@ def test_a_workbook_that_unpacks_past_a_limit_is_refused_in_little_memory(
         assert tracemalloc.get_traced_memory()[1] < 60 * 10**6
     finally:
         tracemalloc.stop()
+
+
+def test_rows_whose_copy_would_be_too_large_are_refused(path, monkeypatch):
+    monkeypatch.setattr(xlsx_rows, "_LARGEST_COPY", 10**6)
+    write_workbook(path, [["a"], *[[random.Random(1).randbytes(16_000).hex()]] * 200])
+    with pytest.raises(SourceError, match="over 1 MB even when compressed"):
+        read(path)
 
 
 def test_later_steps_need_only_the_database_and_leave_no_copy_behind(url, engine, ledger, tmp_path):

@@ -79,6 +79,12 @@ def test_input_that_is_not_json_lines_is_named_for_what_it_is(service, queue, co
     assert re.search(cause, done.stderr.replace("`", ""))
 
 
+def test_an_array_on_a_line_of_its_own_is_one_item_and_alone_gets_a_note(service, queue):
+    assert "one JSON array" in command(service, "enqueue", "q", input="[1, 2]\n").stderr
+    assert "one JSON array" not in command(service, "enqueue", "q", input="[3]\n[4]\n").stderr
+    assert payloads(queue) == [[1, 2], [3], [4]]
+
+
 def test_enqueue_holds_a_payload_to_the_workers_type(service):
     @service.worker("orders")
     def ship(order: Order): ...

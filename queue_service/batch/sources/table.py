@@ -1,7 +1,8 @@
 """Turns the cells below a header into rows, for CSV files and workbooks alike."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from queue_service.batch.sources.base import SourceError
@@ -16,10 +17,12 @@ _LONGEST_HEADER = 100_000
 class FileRow(dict[str, str]):
     """A row's text by column. A name may be given in any case."""
 
+    __slots__ = ("_ambiguous", "cells")
+
     #: Every cell by position, also those of columns that have no name or share one.
     cells: list[str]
     #: The folded names that the header repeats, and for which this row has different values.
-    _ambiguous: Collection[str] = ()
+    _ambiguous: tuple[str, ...]
 
     def __missing__(self, name: str) -> str:
         for key, value in self.items():
@@ -31,7 +34,7 @@ class FileRow(dict[str, str]):
         raise KeyError(name)
 
     def __contains__(self, name: object) -> bool:
-        names = [*map(fold, self), *self._ambiguous]
+        names = chain(map(fold, self), self._ambiguous)
         return dict.__contains__(self, name) or fold(str(name)) in names
 
     def get(self, name: str, default: Any = None, /) -> Any:
@@ -100,13 +103,13 @@ class Table:
     def row(self, cells: list[str]) -> FileRow:
         padded = cells + [""] * (len(self.keys) - len(cells))
         row = FileRow(zip(self.keys, padded, strict=False))
-        row.cells = padded
+        row.cells, row._ambiguous = padded, ()
         row.pop("", None)  # These are the columns without a name.
         for name in self._repeated:
             values = {cell for key, cell in zip(self.keys, padded, strict=False) if key == name}
             if len(values := values - {""}) > 1:
                 del row[name]
-                row._ambiguous = (*row._ambiguous, name)
+                row._ambiguous += (name,)
             else:
                 row[name] = "".join(values)
         return row

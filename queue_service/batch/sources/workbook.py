@@ -32,6 +32,7 @@ from queue_service.batch.sources.header import Record
 #: In bytes. The list of sheets and the styles are read whole, so they have a limit of their own.
 _LARGEST_PART = 20_000_000
 
+_LAST_ROW = 2**20
 _CHUNK = 2**16
 _VALUE, _FORMULA, _INLINE, _TEXT, _RUN = (
     f"{{{SHEET_MAIN_NS}}}{name}" for name in ("v", "f", "is", "t", "r")
@@ -71,7 +72,7 @@ class Workbook:
         with _refusing_damage():
             reader = ExcelReader(file, keep_links=False)
             self._archive = reader.archive = _Archive(file)
-            self._check_size()
+            self._check_archive()
             reader.read_manifest()
             reader.read_workbook()
             self.sheets = [
@@ -82,7 +83,7 @@ class Workbook:
             if not self.sheets:
                 raise ValueError("It has no worksheet.")
             self._styles = self._read_styles(reader.wb.epoch)
-            self._spool, self._ends = spool, array("L", [0])
+            self._spool, self._ends = spool, array("I", [0])
             parts = {part.ContentType: part.PartName for part in reader.package.Override}
             if SHARED_STRINGS in parts:
                 self._spool_strings(parts[SHARED_STRINGS].removeprefix("/"))
@@ -93,7 +94,7 @@ class Workbook:
         with _refusing_damage():
             for row in self._children(sheet.part, "*/{*}sheetData"):
                 before, number = number, int(row.get("r") or number + 1)
-                if number <= before:
+                if not before < number <= _LAST_ROW:
                     raise ValueError(f"Row {number} follows row {before}.")
                 if cells := self._cells(row, number):
                     yield number, cells
@@ -130,13 +131,15 @@ class Workbook:
             return re.sub(r"T00:00:00(\.0+)?Z?$", "", value)
         return _unescaped(value)  # It is a formula's text, or an error such as #N/A.
 
-    def _check_size(self) -> None:
+    def _check_archive(self) -> None:
         """`zipfile` never gives more of a part than the size that is declared for it."""
         parts = self._archive.infolist()
         if sum(part.file_size for part in parts) > files.LARGEST_WORKBOOK:
             raise FileFault(files.TOO_LARGE)
         if {part.compress_type for part in parts} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
             raise ValueError("No spreadsheet compresses like this.")
+        if damaged := self._archive.testzip():  # This is far quicker than reading the rows.
+            raise ValueError(f"{damaged} has the wrong checksum.")
 
     def _read_styles(self, epoch: datetime) -> dict[str, Callable[[str], str]]:
         """Return the function that writes a number in each style, by the style's index."""
@@ -165,8 +168,7 @@ class Workbook:
         top = builder.start("top", {})  # Through this, we see the tree while it is being built.
         parser, parent, held = XMLParser(target=builder), None, 0
         with self._archive.open(part) as stream:
-            chunks = iter(partial(stream.read, _CHUNK), b"")
-            for chunk in chunks:
+            while chunk := stream.read(_CHUNK):
                 parser.feed(chunk)
                 held += len(chunk)
                 parent = top.find(path) if parent is None else parent
@@ -180,8 +182,6 @@ class Workbook:
                     raise FileFault(f"has a row of over {LONGEST_ROW:,} bytes. Shorten it.")
             else:
                 parser.close()
-            for _ in chunks:
-                pass  # The checksum is compared at the end of the part.
         if parent is None:
             raise ValueError(f"{part} has no {path}.")
         yield from parent

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 #: A block holds about this many bytes of rows, as lines of JSON, before it is compressed.
 _BLOCK = 2**16
+#: In bytes. The first step holds all the blocks in memory, and stores them in one transaction.
+_LARGEST_COPY = 100_000_000
 _decode = msgspec.json.Decoder(Record).decode_lines
 
 
@@ -98,7 +100,7 @@ class XlsxRows(Source[FileRow]):
         """Take the first sheet that has the columns, or else the one that comes nearest."""
         wanted, tried = self._columns.wanted, []
         tables = (
-            (sheet, find_header(workbook.records(sheet), wanted))
+            (sheet, find_header(map(_as_shown, workbook.records(sheet)), wanted))
             for sheet in self._candidates(workbook.sheets)
         )
         for sheet, header in tables:
@@ -143,19 +145,29 @@ class XlsxRows(Source[FileRow]):
 def _copy(records: Iterable[Record], blocks: Blocks) -> tuple[int, int]:
     """Return how many blocks and how many rows there are."""
     lines, encoder = bytearray(), msgspec.json.Encoder()
-    count = total = size = 0
+    count = total = size = stored = 0
     for record in records:
         if len(lines) >= _BLOCK:
-            if (size := size + len(lines)) > files.LARGEST_WORKBOOK:
-                raise FileFault(files.TOO_LARGE)  # Many cells can share one long string.
-            blocks.add(zlib.compress(lines, 1))
-            count += 1
+            blocks.add(block := zlib.compress(lines, 1))
+            count, size, stored = count + 1, size + len(lines), stored + len(block)
             lines.clear()
+            # Many cells can share one long string, so the archive's size does not bound these.
+            if size > files.LARGEST_WORKBOOK:
+                raise FileFault(files.TOO_LARGE)
+            if stored > _LARGEST_COPY:
+                raise FileFault(
+                    f"has rows that take over {_LARGEST_COPY // 10**6} MB even when compressed."
+                    " Split it into smaller workbooks."
+                )
         encoder.encode_into(record, lines, -1)
         lines += b"\n"
         total += 1
     blocks.add(zlib.compress(lines, 1))
     return count + 1, total
+
+
+def _as_shown(record: Record) -> Record:
+    return record[0], _without_formulas(record[1])
 
 
 def _without_formulas(cells: list[str]) -> list[str]:

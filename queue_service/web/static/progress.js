@@ -32,19 +32,27 @@ async function update(timeout, options) {
   return false;
 }
 
-// A batch that has failed or was cancelled is still watched, because it may be resumed.
+// After a POST that failed, a GET also brings a form that is valid again.
+async function advance(form) {
+  const step = form && { method: "POST", body: new URLSearchParams(new FormData(form)) };
+  return (step && (await update(LONGEST_STEP_MS, step))) || update(LONGEST_LOOK_MS);
+}
+
 let position, movedAt;
+function hasStalled() {
+  const latest = ["meter", "text", "message"].map((id) => find(id)?.textContent).join();
+  if (latest !== position) [position, movedAt] = [latest, Date.now()];
+  return Date.now() - movedAt > SLOW_MS;
+}
+
+// A batch that has failed or was cancelled is still watched, because it may be resumed.
 while (find("meter") && find("meter").dataset.state !== "succeeded") {
   const form = find("step");
   const pace = sleep(form ? SHORTEST_STEP_MS : POLL_MS);
   if (form || !document.hidden) {
-    const step = form && { method: "POST", body: new URLSearchParams(new FormData(form)) };
-    // After a POST that failed, a GET also brings a form that is valid again.
-    const isCurrent = (step && (await update(LONGEST_STEP_MS, step))) || (await update(LONGEST_LOOK_MS));
+    const isCurrent = await advance(form);
     find("offline").hidden = isCurrent;
-    const latest = ["meter", "message"].map((id) => find(id)?.outerHTML) + main.querySelector(".axis span")?.textContent;
-    if (latest !== position) [position, movedAt] = [latest, Date.now()];
-    if (find("slow")) find("slow").hidden = !isCurrent || Date.now() - movedAt < SLOW_MS;
+    if (find("slow")) find("slow").hidden = !(hasStalled() && isCurrent);
     if (!isCurrent) await sleep(POLL_MS);
   }
   if (find("onward")) location.replace(find("onward").href);
