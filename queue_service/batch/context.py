@@ -20,7 +20,7 @@ from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.batch.catalog import Batch, Catalog, Named, Operation, parts_of
 from queue_service.batch.checkpoint import Phase
 from queue_service.batch.each import Replay, RowLoop, StopStep
-from queue_service.batch.fan_out import EnqueueLoop
+from queue_service.batch.fan_out import EnqueueLoop, as_payload
 from queue_service.batch.record import BatchRecord, NewPart, RowsDone, StepResult
 from queue_service.batch.results import Results
 from queue_service.batch.sources.base import Source, as_source
@@ -154,7 +154,7 @@ class Context:
         The payload is the row, or what `data` makes of it. An item that fails for good, or is
         cancelled or deleted, is a row error. Past `max_errors` of them, the operation fails.
         """
-        data = data or (lambda row: row)
+        data = data or as_payload
         require_arguments(data, 1, "context.fan_out's data must be a function of one row")
         fan = self._record.checkpoint.fan_out
         if fan and fan.phase is Phase.ENDED and not self._used_each:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from sqlalchemy import Row
 
 from queue_service.backends.records import ADD_BYTES, ADD_ITEMS
 from queue_service.backends.sql import fanned_out, unfinished
@@ -32,6 +33,12 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 2.0
 _LONGEST_GAP = 60.0
 _ROW = msgspec.json.Decoder(tuple[Any, tuple[str, ...]])
 _ENDINGS = {Cause.DELETED: "Its item was deleted.", Cause.CANCELLED: "Its item was cancelled."}
+
+
+def as_payload(row: Any) -> Any:
+    if isinstance(row, Row) or hasattr(row, "__mapper__"):
+        raise UsageError("A query's row cannot be a payload. Give data=, as in lambda row: row.id.")
+    return row
 
 
 @dataclass
@@ -92,13 +99,14 @@ class EnqueueLoop(RowLoop):
                 size += len(payloads[-1]) + len(rows[-1])
             done += 1
             if size >= ADD_BYTES or len(rows) == ADD_ITEMS:
-                size = self._flush()
+                size = 0
+                self._flush()
             if self._time_spent() >= time_limit:
                 break
         self._flush()
         return done
 
-    def _flush(self) -> int:
+    def _flush(self) -> None:
         fan, payloads, rows = self._fan, self._payloads, self._rows
         if payloads:
             fan.last_id = self.savepoints.transaction.run(
@@ -106,7 +114,6 @@ class EnqueueLoop(RowLoop):
             )
             fan.pending += len(payloads)
             del payloads[:], rows[:]
-        return 0
 
 
 def advance(tx: Transaction, record: BatchRecord, pending: int, first_id: int) -> float:
@@ -133,7 +140,7 @@ def advance(tx: Transaction, record: BatchRecord, pending: int, first_id: int) -
         fan.wait = min(max(0 if has_progressed else 2 * fan.wait, _SHORTEST_WAIT), _LONGEST_WAIT)
         return fan.wait
     if fan.phase is Phase.RESTARTING:
-        fan.phase, fan.pending = Phase.RERUNNING, 0
+        fan.phase, fan.pending = Phase.RERUNNING, unfinished.count(tx, batch_id)
     elif fan.phase is Phase.STOPPING:
         # The items that the batch itself has cancelled are not errors.
         if not _report_some(tx, record, fan, Cause.DELETED):
@@ -158,7 +165,8 @@ def _report_some(tx: Transaction, record: BatchRecord, fan: FanOut, last: Cause)
 
 def _rerun_some(tx: Transaction, record: BatchRecord, fan: FanOut) -> float:
     count, skipped = unfinished.enqueue_some(tx, record.stored.id, fan.queue)
-    fan.pending, fan.last_id = fan.pending + count, max(fan.last_id, fanned_out.highest_id(tx))
+    fan.pending -= len(skipped)
+    fan.last_id = max(fan.last_id, fanned_out.highest_id(tx))
     _add_row_errors(tx, record, fan, skipped)  # They no longer count towards max_errors.
     if not (count or skipped):
         rows = record.checkpoint.rows

@@ -38,7 +38,7 @@ _POLL = 0.1
 #: A batch is claimed anew after this many seconds, because its timeout counts from the claim.
 _LONGEST_CLAIM = 30.0
 #: The items of a fan-out run for so many seconds before the batch counts them again.
-_SHORTEST_TURN, _LONGEST_TURN = 0.2, 2.0
+_SHORTEST_RUN, _LONGEST_RUN = 0.2, 2.0
 #: A look at the progress counts up to this many. Of more, it gives the batch's own last count.
 _MOST_COUNTED = 50_000
 
@@ -65,7 +65,8 @@ class BatchManager:
     def progress(self, batch_id: int) -> Progress:
         batch, pending = self.find(batch_id), None
         fan = msgspec.json.decode(batch.checkpoint, type=Checkpoint).fan_out
-        if fan and fan.is_active and batch.state == "running" and fan.pending <= _MOST_COUNTED:
+        is_live = fan and fan.phase in (Phase.ENQUEUING, Phase.WAITING) and batch.state == "running"
+        if fan and is_live and fan.pending <= _MOST_COUNTED:
             span = fanned_out.Span(batch.id, fan.first_id, fan.last_id)
             pending, _ = self.database.read(lambda tx: fanned_out.count(tx, span))
         return Progress.of(batch, pending)
@@ -106,7 +107,7 @@ class BatchManager:
     def run(self, batch_id: int, deadline: float, watch: Watcher | None) -> Progress:
         """Run a batch or an update in this thread, or wait while another process runs it."""
         load = partial(self.database.read, lambda tx: BatchRecord.load(tx, batch_id))
-        record, turn = load(), _SHORTEST_TURN
+        record, run_for = load(), _SHORTEST_RUN
         while record.call:
             if not self.catalog.next_function(record):
                 raise SetupError(
@@ -115,14 +116,14 @@ class BatchManager:
                 )
             fan = record.checkpoint.fan_out
             if was_waiting := fan and fan.phase is Phase.WAITING:
-                self._run_items(record, min(deadline, monotonic() + turn))
+                self._run_items(record, min(deadline, monotonic() + run_for))
                 self.wake(batch_id)
             began = monotonic()
             claimed = self._run_one_claim(record, deadline, watch)
             record = load()
             if was_waiting:
-                turn = min(
-                    max(_SHORTEST_TURN, COUNT_SPACING * (monotonic() - began)), _LONGEST_TURN
+                run_for = min(
+                    max(_SHORTEST_RUN, COUNT_SPACING * (monotonic() - began)), _LONGEST_RUN
                 )
             if watch:
                 watch(Progress.of(record.stored))
@@ -155,7 +156,7 @@ class BatchManager:
             executor = executor_for(worker, self._registry.around, self.catalog.around_calls)
             executor.batch = FannedOut(record.stored.id, record.stored.created)
             one_call = RunOptions(items_limit=worker.options.chunk_size or 1)
-            has_time = until - monotonic() > _SHORTEST_TURN / 2
+            has_time = until - monotonic() > _SHORTEST_RUN / 2
             if Runner([executor], RunOptions(until) if has_time else one_call).run().started:
                 return
         if self.database.read(lambda tx: fanned_out.find_first(tx, record.span))[0]:

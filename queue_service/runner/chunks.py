@@ -67,6 +67,14 @@ class ChunkExecutor(WorkerExecutor):
             running=_members(pending.running),
         )
 
+    def outcomes_of(self, claim: SlotClaim) -> list[Outcome]:
+        """A rejection counts if it suspends the queue, or if no item was done."""
+        chunk = cast(Chunk, claim.first)
+        rejections = list(chunk.rejected.values())
+        suspensions = [outcome for outcome in rejections if outcome.action is Action.SUSPEND]
+        is_whole = len(rejections) == len(chunk.members)
+        return suspensions or (rejections if is_whole else claim.outcomes)
+
     def _outcomes(self, chunk: Chunk, outcome: Outcome) -> list[Outcome]:
         members, rejected = chunk.members, chunk.rejected
         same = [outcome] * len(members)

@@ -108,7 +108,7 @@ class SlotClaim:
         self.cause: Cause | None = None
         #: Whether the running item goes on although its lease has ended.
         self.is_unleased = False
-        self._items, self._unstarted = items, deque(items)
+        self.first, self._items, self._unstarted = items[0], items, deque(items)
         self._task: asyncio.Task[None] | None = None
         self._halted = self._abandoned = False
         self._reports: dict[int, Progress] = {}
@@ -271,7 +271,7 @@ class SlotClaim:
     def running_ids(self) -> list[int]:
         """The id of the running item, or those of the running chunk."""
         item_id = self.item_id
-        return self._items[0].ids if item_id == self._items[0].id else [item_id] * bool(item_id)
+        return self.first.ids if item_id == self.first.id else [item_id] * bool(item_id)
 
     def note_unwanted(self, item_id: int, *, cancelled: bool) -> None:
         """A running item was cancelled, or is no longer ours. A chunk stops only if all were."""

@@ -95,6 +95,10 @@ class Executor(ABC):
         """Turn what became of those calls into what becomes of the items."""
         return pending
 
+    def outcomes_of(self, claim: SlotClaim) -> list[Outcome]:
+        """What the dispatcher should know of a claim that has finished."""
+        return claim.outcomes
+
     def lease_time(self, payload: bytes) -> float:
         return self.queue.options.lease_time
 

@@ -180,8 +180,9 @@ class Runner:
         for claim in self._running():
             if claim.finished:
                 self._claims[claim] = True
-                self._dispatcher.finished(claim.queue.name, claim.outcomes, claim.duration)
-                if not all(outcome.succeeded for outcome in claim.outcomes[-1:]):
+                outcomes = self._executors[claim.queue.name].outcomes_of(claim)
+                self._dispatcher.finished(claim.queue.name, outcomes, claim.duration)
+                if outcomes and not outcomes[-1].succeeded:
                     self._give_back_ahead(claim.queue.name)
         for queues in self._reachable():
             if monotonic() >= queues.poller.due_at:

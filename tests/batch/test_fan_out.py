@@ -1,4 +1,5 @@
 import threading
+from math import inf
 from types import SimpleNamespace
 
 import pytest
@@ -154,8 +155,10 @@ def test_cancelling_the_batch_cancels_its_items_and_resuming_runs_each_once(serv
     advance(2 * 86400)  # The cancelled items are pruned before it is resumed.
     service.run_queues()
     service.resume_batch(batch_id)
-    assert service.process_batch(batch_id, None).success
+    shown = []
+    service.batch_manager.process(batch_id, inf, lambda progress: shown.append(progress.percentage))
     assert app.seen == [*range(4500), *SUCCESS]
+    assert shown == sorted(shown)
 
 
 def test_a_deleted_item_stays_an_error_but_does_not_stop_a_resumed_batch(service, app):

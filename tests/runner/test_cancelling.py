@@ -196,20 +196,21 @@ def test_an_open_cancel_holds_up_no_other_lease(service, engine, pool, commits, 
 
 @pytest.mark.only(*SERVERS)
 @pytest.mark.parametrize("keep", [0, HOUR])
-def test_an_open_cancel_holds_up_none_of_the_items_of_its_claim(service, engine, pool, keep):
+@pytest.mark.parametrize("count", [6, 300])
+def test_an_open_cancel_holds_up_none_of_the_items_of_its_claim(service, engine, pool, keep, count):
     connection = engine.connect()
 
     @service.worker("q", keep=keep)
     def work(n, item):
-        if n == 150:
+        if n == count // 2:
             work.queue.cancel_item(item.item_id, connection=connection)
 
-    work.queue.create_items(range(300))
+    work.queue.create_items(range(count))
     run = pool.submit(service.run_queues)
     with connection:
         wait_until(lambda: work.queue.number_of_items() == 1)
         connection.commit()
-    assert (run.result().processed, work.queue.stats().cancelled) == (299, 1)
+    assert (run.result().processed, work.queue.stats().cancelled) == (count - 1, 1)
 
 
 def test_a_batch_step_reports_and_sees_its_cancel(service, pool):

@@ -151,6 +151,21 @@ def test_requeue_and_suspend_apply_to_the_whole_chunk_and_keep_its_size(service,
     assert chunks == [[0, 1, 2, 3]] * 2
 
 
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(("signal", "most"), [(SuspendQueue(), 1), (Requeue(), 30)])
+def test_rejecting_with_a_signal_rests_the_queue_as_raising_it_does(service, signal, most):
+    calls = []
+
+    @service.worker("q", chunk_size=4)
+    def send(numbers, items):
+        calls.append(numbers)
+        items[0].reject(signal)
+
+    send.queue.create_items(range(3))
+    assert service.run_queues(time_limit=1).processed == 2
+    assert len(calls) <= most
+
+
 def test_a_rate_limit_counts_calls(service):
     chunks = []
     worker = service.worker("q", chunk_size=5, rate_limit="2/h")(lambda ns: chunks.append(ns))
@@ -212,6 +227,10 @@ def test_only_a_daemon_lets_a_short_chunk_fill(service, queue, advance):
     queue.create_items([3, 4])
     assert (claim(), claim()) == (3, 0)
     advance(61)
+    assert claim() == 1
+    queue.create_item(0, deadline=10)
+    assert claim() == 0
+    advance(9)
     assert claim() == 1
     service.worker("q", chunk_size=3, max_wait=3600)(lambda numbers: None).queue.create_item(5)
     assert service.run_queues().processed == 1

@@ -143,6 +143,25 @@ def test_removing_the_head_frees_its_group(service, ordered, advance, engine, wa
     assert ordered.seen == ["a0", "a1"]
 
 
+def test_a_replaced_item_takes_the_place_of_the_call_that_replaced_it(service, ordered):
+    names = [f"a{n}" for n in range(30)]
+    ordered.create_items(names[::-2], group=first_letter, key=str)
+    for name in names[:20]:
+        ordered.create_item(name, group="a", key=name, replace=True)
+    ordered.create_items(names[20:], group=first_letter, key=str, replace=True)
+    service.run_queues()
+    assert ordered.seen == names
+
+
+def test_a_chunk_is_filled_from_deep_groups_if_the_others_are_short(service):
+    chunks = []
+    queue = service.worker("q", chunk_size=100)(lambda names: chunks.append(names)).queue
+    queue.create_items([f"a{n}" for n in range(250)] + list("bcdefg"), group=first_letter)
+    service.run_queues()
+    assert list(map(len, chunks)) == [100, 100, 56]
+    assert set("bcdefg") < set(chunks[0])
+
+
 def test_a_started_item_never_merges_but_one_that_was_only_claimed_does(service, ordered):
     ordered.create_items([f"a{n}" for n in range(50)], group=first_letter, key=str)
     ordered.errors["a20"] = ValueError()

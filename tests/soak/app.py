@@ -23,7 +23,7 @@ journal = os.open(os.environ["SOAK_JOURNAL"], os.O_WRONLY | os.O_APPEND | os.O_C
 options = {"lease_time": LEASE_TIME, "timeout": 15, "max_attempts": 1000, "backoff": lambda _: 0.1}
 
 if os.environ.get("SOAK_WITHOUT_TOKEN_CHECK"):
-    finish._delete_unmarked = lambda tx, ids, *_: finish._delete(tx, ids)
+    finish._delete_unmarked = lambda tx, ids, *_: tx.delete_ids(finish.items, ids)
 
 
 def write(connection, kind, n, lease=0):

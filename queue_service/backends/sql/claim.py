@@ -6,6 +6,7 @@ queue has groups, `turns.py` says which items are the first.
 """
 
 from itertools import accumulate, starmap
+from math import inf
 from time import monotonic
 from typing import NamedTuple
 
@@ -27,11 +28,10 @@ from queue_service.backends.sql.expressions import (
     among,
     as_bytes,
     number,
-    tiebreak,
     update_by_id,
     using_index,
 )
-from queue_service.backends.sql.tables import items
+from queue_service.backends.sql.tables import CLAIM_ORDER, items
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.backends.sql.turns import Turns
 from queue_service.times import SECOND, micros
@@ -54,7 +54,6 @@ _RENEWAL_TIME = 0.25
 _c = items.c
 _IN_QUEUE = _c.queue == bindparam("name")
 _ZERO, _ONE = literal_column("0", BigInteger), literal_column("1", BigInteger)
-_ORDER = (_c.precedence, _c.position, tiebreak(_c.id))
 _CURSOR_NAMES = ("precedence", "position", "id")
 _SIZE = func.length(_c.data)
 
@@ -84,18 +83,20 @@ _LOCKED = _FIELDS.with_for_update(skip_locked=True)
 #: Only claims of chunks and of groups read these.
 _MORE_FIELDS = (_c.group_hash, _c.chunk_limit)
 _HEAD = using_index(
-    _LOCKED.where(_IN_QUEUE, _c.expire == _ZERO).order_by(*_ORDER).limit(number("limit")),
+    _LOCKED.where(_IN_QUEUE, _c.expire == _ZERO).order_by(*CLAIM_ORDER).limit(number("limit")),
     items,
     "qs_items_claim",
 )
-_AFTER_CURSOR = _HEAD.where(tuple_(*_ORDER) > tuple_(*map(number, _CURSOR_NAMES)))
+_AFTER_CURSOR = _HEAD.where(tuple_(*CLAIM_ORDER) > tuple_(*map(number, _CURSOR_NAMES)))
 _OF_BATCH = _AFTER_CURSOR.where(_c.batch_id == number("batch"))
 _FOR_CHUNK = {each: each.add_columns(*_MORE_FIELDS) for each in (_HEAD, _AFTER_CURSOR, _OF_BATCH)}
 _CHOSEN = _LOCKED.add_columns(*_MORE_FIELDS).where(among(_c.id, "ids"))
 _CHOSEN = using_index(_CHOSEN.where(_c.expire + _ZERO <= _ZERO), items)
-_FIRST_DUE = using_index(select(func.min(_c.due)).where(among(_c.id, "ids")), items)
+_EARLIEST = using_index(
+    select(func.min(_c.due), func.min(_c.deadline)).where(among(_c.id, "ids")), items
+)
 _BY_ID = _LOCKED.where(_c.id == number("id"), _c.expire <= NOW)
-_CURSOR = select(*_ORDER).where(_c.id == number("id"))
+_CURSOR = select(*CLAIM_ORDER).where(_c.id == number("id"))
 _PAYLOADS = select(_c.id, as_bytes(_c.data)).where(among(_c.id, "ids"))
 
 _NOT_READY = using_index(
@@ -158,7 +159,7 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
         grouped = _make_ready(tx, request, now)
         if grouped == _MOST_DUE and request.limits.per_group:
             return ClaimResult(more=True)  # Those that are left would count as leases.
-        has_turns = has_turns or grouped
+        has_turns = has_turns or grouped > 0
 
     limit, wait = limits.allowance(tx, request, now)
     if not limit:
@@ -268,8 +269,9 @@ def _choose(
     result.items = ready[:wanted]
     result.more |= wanted < len(ready)
     if request.max_wait and ready and not result.more and not ready[0].chunk_limit:
-        [due] = tx.column(_FIRST_DUE, ids=[item.id for item in ready])
-        if (left := request.max_wait - (now - due) / SECOND) > 0:
+        [(due, deadline)] = tx.rows(_EARLIEST, ids=[item.id for item in ready])
+        wait_until = min(due + micros(request.max_wait), (deadline or inf) - SECOND)
+        if (left := (wait_until - now) / SECOND) > 0:
             result.items, result.wait = [], min(left, _FILL_INTERVAL)
 
 

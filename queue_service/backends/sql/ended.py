@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import FromClause, Insert, bindparam, func, insert, select
 
 from queue_service.backends.records import ADD_BYTES, CLAIM_BYTES, KEPT_STATES, State
-from queue_service.backends.sql.expressions import NOW, among, delete_by_id, number, using_index
+from queue_service.backends.sql.expressions import NOW, among, number, using_index
 from queue_service.backends.sql.tables import ended, ended_counts, items, results
 from queue_service.backends.sql.transaction import Row, Transaction
 
@@ -46,13 +46,10 @@ _TOO_OLD = using_index(
     _SOME.where(_e.kept_until <= NOW).order_by(_e.kept_until), ended, "qs_ended_kept_until"
 )
 _LOCKED_BY_ID = _BY_ID.with_for_update()
-_DELETE = delete_by_id(ended).where(among(_e.id, "ids"))
-_DELETE_RESULTS = delete_by_id(results).where(among(results.c.id, "ids"))
 
 _SUMS = select(_n.queue, _n.state, func.sum(_n.amount)).group_by(_n.queue, _n.state)
 _AMOUNTS = select(_n.id, _n.queue, _n.state, _n.amount).order_by(_n.id.desc()).limit(5000)
 _AMOUNTS = _AMOUNTS.with_for_update(skip_locked=True)
-_DELETE_AMOUNTS = delete_by_id(ended_counts).where(among(_n.id, "ids"))
 _NEEDS_PRUNING = select(
     select(_e.id).where(_e.kept_until <= NOW).order_by(_e.kept_until).limit(1).scalar_subquery(),
     select(func.count()).select_from(ended_counts).scalar_subquery(),
@@ -116,7 +113,7 @@ def add_up_counts(tx: Transaction) -> None:
     for _, queue, code, amount in rows:
         sums[queue, code] += amount
     if len(sums) < len(rows):
-        tx.run(_DELETE_AMOUNTS, ids=[row[0] for row in rows])
+        tx.delete_ids(ended_counts, [row[0] for row in rows])
         _count(tx, sums)
 
 
@@ -127,9 +124,8 @@ def _within_limit(rows: list[Row]) -> list[Row]:
 
 def _remove(tx: Transaction, rows: list[Row]) -> int:
     if rows:
-        tx.run(_DELETE, ids=[row[0] for row in rows])
-        if with_results := [row[0] for row in rows if row[-1] is not None]:
-            tx.run(_DELETE_RESULTS, ids=with_results)
+        tx.delete_ids(ended, [row[0] for row in rows])
+        tx.delete_ids(results, [row[0] for row in rows if row[-1] is not None])
         removed = Counter((queue, code) for _, queue, code, *_ in rows)
         _count(tx, {kind: -amount for kind, amount in removed.items()})
     return len(rows)

@@ -59,6 +59,7 @@ def add(
         or placement.replace
     ):
         shared |= {"deadline": deadline, "series": stored}
+    position = tx.refine(now) if due == now else due  # It orders the items of a group.
     total, item_id, has_turn = 0, None, set[int]()
     for payloads, keys, names in new:
         own = shared | {"slack": _slack(tx, max(payloads, key=len))}
@@ -68,7 +69,10 @@ def add(
         if names:
             hashes = {name: groups.hash_of(name) for name in dict.fromkeys(names)}
             columns = {"group_hash": list(map(hashes.get, names)), **columns}
-            own |= {"expire": due, "position": due}
+            own |= {"expire": due, "position": position}
+        if names and has_twins:  # A replaced item keeps its id, so that cannot break a tie.
+            columns = {"position": list(range(position, position + len(names))), **columns}
+            position = own.pop("position") + len(names)
         if names and due == now and not has_twins:  # They go straight to their backlogs.
             del own["expire"]
             columns = {"expire": columns["group_hash"], **columns}

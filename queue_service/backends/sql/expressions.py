@@ -1,6 +1,7 @@
 """The few SQL expressions that each database spells its own way."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -187,6 +188,7 @@ def delete_by_id(table: Table) -> Delete:
     return statement
 
 
+@cache
 def delete_listed(table: Table) -> Delete:
     """Delete the rows with `ids`. If they are most of a table, MariaDB would ignore a hint."""
     statement = delete(table).where(among(table.c.id, "ids"))

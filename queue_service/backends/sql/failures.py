@@ -98,8 +98,9 @@ def _restore(tx: Transaction, queue: str, rows: list[Row]) -> int:
         "item_group",
     )
     names += ("group_hash", "expire")
-    heads = {row[0] for row in groups.heads_among(tx, [row[0] for row in rows if row[6]])}
-    rows = [(*r, groups.hash_of(r[6]), groups.DUE) if r[6] else (*r, None, 0) for r in rows]
+    hashes = {item_id: groups.hash_of(group) for item_id, *_, group in rows if group}
+    heads = {item_id for item_id, _, _ in groups.heads_among(tx, list(hashes))}
+    rows = [(*row, hashes.get(row[0]), groups.DUE * (row[0] in hashes)) for row in rows]
     plain = [row for row in rows if row[3] is None or row[0] in heads]
     merging = (row for row in reversed(rows) if not (row[3] is None or row[0] in heads))
     keyed = sorted({row[3]: row for row in merging}.values())

@@ -35,7 +35,6 @@ from queue_service.backends.sql.expressions import (
     among,
     as_bytes,
     delete_by_id,
-    delete_listed,
     number,
     update_by_id,
     using_index,
@@ -48,7 +47,6 @@ from queue_service.times import UNITS, micros
 
 #: Cancelled and expired items are kept for at least this many seconds.
 _SHORTEST_KEEP = UNITS["d"]
-_FEW = 10
 _RETURNS = (Action.RETRY, Action.REQUEUE, Action.RELEASE, Action.SPLIT, Action.SUSPEND)
 _WHILE_RUNNING = (Action.RENEW, Action.REPORT)
 
@@ -95,7 +93,6 @@ _AMONG = among(_c.id, "ids")
 _HELD = _AMONG & (_c.token == number("holder"))
 _UNMARKED = _HELD & _c.mark.is_(None) & _c.series.is_(None)
 
-_DELETE, _DELETE_MANY = delete_by_id(items).where(_AMONG), delete_listed(items)
 _DELETE_UNMARKED = delete_by_id(items).where(_UNMARKED)
 _UNLOCKED = using_index(select(_c.id).where(_UNMARKED), items).with_for_update(skip_locked=True)
 _DELETE_UNLOCKED = delete_by_id(items).where(_c.id == any_(func.array(_UNLOCKED.scalar_subquery())))
@@ -161,7 +158,7 @@ def end_items(
         return _delete_unmarked(tx, ids, token, on_lock)
     if ending is None:
         unfinished.note(tx, ids, Cause.DELETED)
-        deleted = _delete(tx, ids)
+        deleted = tx.delete_ids(items, ids)
         groups.free(tx, ids)
         return deleted
     queue, state, keep, attempt, may_repeat = ending
@@ -180,7 +177,7 @@ def end_items(
         ended.store_results(tx, ids, results if state == "done" else {})
     if state in ("cancelled", "expired"):
         groups.free(tx, ids)
-    return _delete(tx, ids)
+    return tx.delete_ids(items, ids)
 
 
 def end_some(tx: Transaction, queue: str, limit: int, *, spare_leased: bool = False) -> int:
@@ -248,11 +245,6 @@ def _end_without_locking(
     return end_items(tx, ids, ending, token=token, results=change.results)
 
 
-def _delete(tx: Transaction, ids: list[int]) -> int:
-    """A few ids may be on the app's connection, where `sql_safe_updates` would refuse a join."""
-    return tx.change(_DELETE_MANY if len(ids) > _FEW else _DELETE, ids=ids)
-
-
 def _delete_unmarked(tx: Transaction, ids: list[int], token: int, on_lock: OnLock) -> int:
     dialect, values = tx.dialect, {"ids": ids, "holder": token}
     if on_lock is OnLock.WAIT or dialect.single_writer:
@@ -267,7 +259,7 @@ def _delete_unmarked(tx: Transaction, ids: list[int], token: int, on_lock: OnLoc
         return tx.send(dialect.nowait_prefix + sql, parameters).changed
     if dialect.has_writable_cte:
         return tx.change(_DELETE_UNLOCKED, **values)
-    return _delete(tx, ids) if tx.column(_COUNT_UNLOCKED, **values) == [len(ids)] else 0
+    return tx.delete_ids(items, ids) if tx.column(_COUNT_UNLOCKED, **values) == [len(ids)] else 0
 
 
 def _lock(
@@ -336,7 +328,7 @@ def _apply(
             # It goes behind every ready item, and gives up priority if it must.
             name = outcome.move_to or queue
             others = [each for each in tx.rows(_LAST_PRECEDENCES, name=name)[0] if each is not None]
-            place = {"back": tx.now() + delay + 1, "last": max(others, default=-(2**62))}
+            place = {"back": tx.now() + delay + 1, "last": max(others, default=groups.EARLIEST)}
             tx.run(_REQUEUE, name=name, **place, **values)
         else:
             tx.run(_RELEASE, **values)

@@ -20,8 +20,6 @@ from sqlalchemy import bindparam, func, select
 from queue_service.backends.records import HeldGroup
 from queue_service.backends.sql.expressions import (
     among,
-    delete_by_id,
-    delete_listed,
     number,
     update_by_id,
     using_index,
@@ -31,15 +29,13 @@ from queue_service.backends.sql.transaction import Row, Transaction
 
 #: An `expire` that has always passed. The next claim moves an item that has it to its backlog.
 DUE = 1
-#: A claim corrects a turn whose precedence is too early, so this serves if it is not known.
-_EARLIEST = -(2**62)
+#: A precedence before any other. A claim corrects a turn that has it.
+EARLIEST = -(2**62)
 #: The token of a lapsed lease that its holder may no longer use.
 _NO_HOLDER = 1
 
 _h = group_heads.c
 _HEADS = using_index(select(_h.id, _h.queue, _h.group_hash).where(among(_h.id, "ids")), group_heads)
-_DELETE_HEAD = delete_by_id(group_heads).where(among(_h.id, "ids"))
-_DELETE_HEADS = delete_listed(group_heads)
 _TAKE_FROM_HOLDER = update_by_id(items).where(among(items.c.id, "ids")).values(token=_NO_HOLDER)
 _FAILED = group_heads.join(failures, (failures.c.id == _h.id) & (failures.c.queue == _h.queue))
 _COUNT_HELD = select(_h.queue, func.count()).select_from(_FAILED).group_by(_h.queue)
@@ -82,15 +78,9 @@ def note_due(tx: Transaction, queue: str, rows: list[Row], now: int, *, ordered:
 def set_heads(tx: Transaction, queue: str, groups: Mapping[int, int]) -> None:
     """Have these locked items hold their groups. `groups` has the hash for each item's id."""
     if groups:
-        forget_heads(tx, list(groups))
+        tx.delete_ids(group_heads, list(groups))
         columns = {"id": list(groups), "group_hash": list(groups.values())}
         tx.load(group_heads, {"queue": queue}, columns)
-
-
-def forget_heads(tx: Transaction, ids: list[int]) -> None:
-    if ids:
-        # One id may be on the app's connection, where `sql_safe_updates` would refuse a join.
-        tx.run(_DELETE_HEADS if len(ids) > 1 else _DELETE_HEAD, ids=ids)
 
 
 def heads_among(tx: Transaction, ids: list[int]) -> list[Row]:
@@ -100,10 +90,10 @@ def heads_among(tx: Transaction, ids: list[int]) -> list[Row]:
 def free(tx: Transaction, ids: list[int]) -> None:
     """These items will never run, so any groups that they held go on."""
     if heads := heads_among(tx, ids):
-        forget_heads(tx, [item_id for item_id, _, _ in heads])
+        tx.delete_ids(group_heads, [item_id for item_id, _, _ in heads])
         for queue in {queue for _, queue, _ in heads}:
             own = [group for _, its_queue, group in heads if its_queue == queue]
-            add_turns(tx, queue, dict.fromkeys(own, _EARLIEST), tx.now())
+            add_turns(tx, queue, dict.fromkeys(own, EARLIEST), tx.now())
         tx.announce()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Column, Index, MetaData, SmallInteger, Table
 
+from queue_service.backends.sql.expressions import tiebreak
 from queue_service.storage.columns import Bytes, Id, Name
 
 metadata = MetaData()
@@ -54,6 +55,9 @@ items = Table(
     # NULLs never collide, so only fresh twins do: no release or retry can break this index.
     Index("qs_items_key", "item_key", "queue", "fresh", unique=True),
 )
+
+#: The order of the items that have one `expire`, as the claim index holds it.
+CLAIM_ORDER = (items.c.precedence, items.c.position, tiebreak(items.c.id))
 
 failures = Table(
     "qs_failures",

@@ -7,6 +7,7 @@ it costs. Values go to the driver and come back as they are: integers, strings a
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import lru_cache
+from time import time_ns
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import ClauseElement, Connection, Engine, Table, TwoPhaseTransaction, select
@@ -15,7 +16,7 @@ from sqlalchemy.engine import Dialect as Driver
 from queue_service.backends.sql.dialects.base import Dialect, NewRows
 from queue_service.backends.sql.dialects.connection import OwnConnection
 from queue_service.backends.sql.dialects.connection import Row as Row
-from queue_service.backends.sql.expressions import NOW
+from queue_service.backends.sql.expressions import NOW, delete_listed
 
 T = TypeVar("T")
 
@@ -84,9 +85,20 @@ class Transaction:
         """Run an INSERT, UPDATE or DELETE, and return how many rows it matched."""
         return self.run(statement, **values).changed
 
+    def delete_ids(self, table: Table, ids: list[int]) -> int:
+        """Delete these rows without waiting for a lock on any other. Return how many there were."""
+        if not ids:
+            return 0
+        sql, values = self.render(delete_listed(table), {"ids": ids})
+        return self.send(self.dialect.allowing_join(sql), values).changed
+
     def now(self) -> int:
         now: int = self.rows(_NOW)[0][0]
         return now
+
+    def refine(self, now: int) -> int:
+        """The same moment in microseconds. SQLite counts milliseconds, on this host's clock."""
+        return time_ns() // 1000 + self._clock_offset if self.dialect.single_writer else now
 
     def load(
         self,

@@ -8,7 +8,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, takewhile
+from itertools import chain, starmap, takewhile
 from math import ceil, inf
 from operator import itemgetter
 from typing import NamedTuple
@@ -19,12 +19,10 @@ from queue_service.backends.records import ClaimedItem, ClaimRequest
 from queue_service.backends.sql import groups, limits
 from queue_service.backends.sql.expressions import (
     among,
-    delete_listed,
     number,
-    tiebreak,
     using_index,
 )
-from queue_service.backends.sql.tables import failures, group_heads, group_turns, items
+from queue_service.backends.sql.tables import CLAIM_ORDER, failures, group_heads, group_turns, items
 from queue_service.backends.sql.transaction import Row, Transaction
 
 #: Backlogs of up to this many items are read together. Each longer one takes a query of its own.
@@ -39,8 +37,7 @@ _i, _t, _h = items.c, group_turns.c, group_heads.c
 _IN_QUEUE = _i.queue == bindparam("name")
 #: This is all that is read of an item until it is chosen.
 _PLACE = select(_i.precedence, _i.position, _i.id)
-_ORDER = (_i.precedence, _i.position, tiebreak(_i.id))
-_FIRST = using_index(_PLACE.where(_IN_QUEUE).order_by(*_ORDER), items, "qs_items_claim")
+_FIRST = using_index(_PLACE.where(_IN_QUEUE).order_by(*CLAIM_ORDER), items, "qs_items_claim")
 _UNGROUPED = _FIRST.where(_i.expire == literal_column("0")).limit(number("limit"))
 _UNGROUPED = _UNGROUPED.with_for_update(skip_locked=True)
 _BACKLOG = _FIRST.where(_i.expire == number("group"), _i.precedence >= number("least"))
@@ -51,7 +48,7 @@ _SHORT_BACKLOGS = using_index(
     "qs_items_claim",
 ).limit(number("limit"))
 
-_IS_LONG = _FIRST.with_only_columns(_i.position).where(_i.expire == _t.group_hash)
+_IS_LONG = _FIRST.with_only_columns(literal_column("1")).where(_i.expire == _t.group_hash)
 _IS_LONG = _IS_LONG.limit(literal_column("1")).offset(literal_column(str(_SHORT)))
 _OF_QUEUE = _t.queue == bindparam("name")
 _TURNS = using_index(
@@ -67,7 +64,6 @@ _ALL_OF_GROUPS = select(_t.id).where(
     among(_t.group_hash, "groups"), _t.queue.concat("") == bindparam("name")
 )
 _ALL_OF_GROUPS = _ALL_OF_GROUPS.limit(number("limit"))
-_DELETE_TURNS = delete_listed(group_turns)
 _HEADS = (
     select(_h.group_hash, _h.id, _i.precedence, _i.position, _i.expire, _i.token, failures.c.id)
     .outerjoin_from(group_heads, items, (_i.id == _h.id) & (_i.group_hash == _h.group_hash))
@@ -86,6 +82,8 @@ class _Turn:
     group: int
     precedence: int
     position: int
+    #: It is None if the backlog is short.
+    is_long: int | None
     #: The first items of its backlog, once they are read, with a few more than it offers.
     places: list[Place] | None = None
     #: Whether `places` is only the item that holds the group, which is leased by itself.
@@ -112,6 +110,7 @@ class Turns:
     #: Locks and returns those items with these ids that are free.
     lock: Callable[[list[int]], list[ClaimedItem]]
     _turns: list[_Turn] = field(default_factory=list)
+    _offered: set[int] = field(default_factory=set)
     #: Whether there are items or turns beyond those that were looked at.
     has_more: bool = False
     #: Whether further turns wait behind those that were read.
@@ -154,7 +153,7 @@ class Turns:
                 following[turn.group] = left[0] if left else turn.precedence
             may_start = self._leases[turn.group] + 1 < (per_group or inf)
             self.has_more |= bool(left) and may_start and not turn.is_locked
-        self._delete([turn.id for turn in ended])
+        self.tx.delete_ids(group_turns, [turn.id for turn in ended])
         groups.add_turns(self.tx, self.request.queue, following, self.now)
         return self.has_more or (self._has_unread and bool(leased))
 
@@ -166,18 +165,19 @@ class Turns:
         most = limit if request.is_chunk else min(limit, max(_MOST_TURNS, request.slots))
         most = max(most, _FEWEST_TURNS) + len(busy)
         rows = tx.rows(_TURNS, name=name, limit=most)
-        first = {row[1]: row for row in reversed(rows)}
-        turns = {row[1]: _Turn(*row[:4]) for row in rows if first[row[1]] is row}
+        turns: dict[int, _Turn] = {}
+        for turn in starmap(_Turn, rows):
+            turns.setdefault(turn.group, turn)
         if not turns:
             return
         seen = tx.column(_ALL_OF_GROUPS, name=name, groups=list(turns), limit=_MOST_DUPLICATES)
         dropped = set(seen).difference(turn.id for turn in turns.values())
         turns = {group: turn for group, turn in turns.items() if group not in busy}
         dropped.update(self._apply_heads(turns))
-        self._read_short([t for t in turns.values() if first[t.group][4] is None and not t.is_head])
+        self._read_short([t for t in turns.values() if not (t.is_long or t.is_head)])
         dropped.update(turn.id for turn in turns.values() if turn.places == [])
         self._turns = [turn for turn in turns.values() if turn.places != []]
-        self._delete(list(dropped))
+        self.tx.delete_ids(group_turns, list(dropped))
         self._has_unread = len(rows) == most
         self.has_more = self._has_unread and bool(dropped)
 
@@ -196,7 +196,7 @@ class Turns:
             else:
                 places = [*(turn.places or ()), (precedence, position, item_id)]
                 turn.places, turn.is_head = [min(places, key=_BY_AGE)], True
-        groups.forget_heads(self.tx, gone)
+        self.tx.delete_ids(group_heads, gone)
         return unneeded
 
     def _read_short(self, turns: list[_Turn]) -> None:
@@ -214,7 +214,7 @@ class Turns:
     def _read_long(self, group: int, count: int) -> list[Place]:
         """The index sorts by priority first. An ordered group's oldest may be under any of them."""
         places: set[Place] = set()
-        name, least, limit = self.request.queue, -(2**62), count
+        name, least, limit = self.request.queue, groups.EARLIEST, count
         while page := self.tx.rows(_BACKLOG, name=name, group=group, least=least, limit=limit):
             if not self.request.limits.ordered:
                 return page
@@ -239,6 +239,18 @@ class Turns:
                 places = places[: next(later, None)]
             place, ids = (precedence, turn.position, first_id), [place[2] for place in places]
             yield _Offer(place, ids[:length], turn, ids[length:])
+        if self.request.is_chunk and not self.request.limits.ordered:
+            yield from self._further_offers()
+
+    def _further_offers(self) -> Iterator[_Offer]:
+        """Short backlogs may have left room in a chunk, which is one call however full it is."""
+        for turn in self._turns:
+            if turn.is_long and turn.places:
+                count = len(turn.places or ()) + self._room
+                turn.places = self._read_long(turn.group, count)
+            if left := [place for place in turn.places or () if place[2] not in self._offered]:
+                ids = [item_id for _, _, item_id in left]
+                yield _Offer((left[0][0], self.now, ids[0]), ids[: self._room], None, [])
 
     def _length(self, others: int) -> int:
         """How many items a group may offer, if so many others come after it in this claim."""
@@ -254,20 +266,18 @@ class Turns:
         while self._room and (offer := next(offers, None)):
             if offer.place[0] > self._last_precedence:
                 break
-            del offer.ids[self._room :]
+            offer.ids[:] = [n for n in offer.ids if n not in self._offered][: self._room]
             self._room -= len(offer.ids)
+            self._offered.update(offer.ids)
             chosen.append(offer)
         return chosen
 
     def _correct(self, turn: _Turn) -> None:
         """The item that gave the group this turn is gone, or is not its next."""
-        self._delete([turn.id])
+        self.tx.delete_ids(group_turns, [turn.id])
         if turn.places:
             precedence = {turn.group: turn.places[0][0]}
             groups.add_turns(self.tx, self.request.queue, precedence, turn.position)
             self._last_precedence = min(self._last_precedence, turn.places[0][0])
+        turn.places = []
         self.has_more = True
-
-    def _delete(self, ids: list[int]) -> None:
-        if ids:
-            self.tx.run(_DELETE_TURNS, ids=ids)

@@ -118,6 +118,7 @@ def add(
                 del places[key]
                 continue
             own = {"data": columns["data"][places[key]], "item_group": names[places[key]]}
+            own |= {"position": columns["position"][places[key]]} if "position" in columns else {}
             if item_id := _replace(tx, twins, shared | own, placement):
                 del places[key]
         if not places:

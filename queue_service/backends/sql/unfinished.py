@@ -13,7 +13,6 @@ from queue_service.backends.sql.expressions import (
     NOW,
     among,
     as_bytes,
-    delete_listed,
     number,
     update_by_id,
     using_index,
@@ -55,7 +54,6 @@ _NEW = _ALL.where(_u.reported == _ZERO, _u.cause <= number("last"))
 _COUNT = select(func.count()).where(_u.batch_id == number("batch"))
 _AMONG = among(_u.id, "ids")
 _REPORT = update_by_id(unfinished).where(_AMONG).values(reported=1)
-_DELETE = delete_listed(unfinished)
 _MOMENTS = ("position", "created", "due")
 _AGAIN = select(_u.batch_id, _u.batch_row, _u.data, bindparam("queue", type_=_i.queue.type))
 _AGAIN = _AGAIN.add_columns(_ZERO, _ZERO, *(NOW.label(name) for name in _MOMENTS))
@@ -91,14 +89,12 @@ def enqueue_some(tx: Transaction, batch_id: int, queue: str) -> tuple[int, list[
     if again:
         tx.run(_ENQUEUE, ids=list(again), queue=queue)
         tx.announce(queue)
-    if found:
-        tx.run(_DELETE, ids=[each.id for each in found])
+    tx.delete_ids(unfinished, [each.id for each in found])
     return len(again), [each for each in found if each.id not in again]
 
 
 def discard_some(tx: Transaction, batch_id: int) -> bool:
-    ids = tx.column(_IDS, batch=batch_id)
-    return bool(ids and tx.change(_DELETE, ids=ids))
+    return tx.delete_ids(unfinished, tx.column(_IDS, batch=batch_id)) > 0
 
 
 def _unfinished(own_id: int, item_id: int, cause: int, row: bytes, errors: bytes) -> Unfinished:

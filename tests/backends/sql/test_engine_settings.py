@@ -65,6 +65,20 @@ def test_mysqls_safety_settings_work(url, ledger, setting):
     exercise(create_engine(url, connect_args={"init_command": f"SET {setting}"}), ledger)
 
 
+@pytest.mark.only("mysql")
+def test_many_items_can_end_on_a_connection_with_safe_updates(url, ledger):
+    engine = create_engine(url, connect_args={"init_command": "SET sql_safe_updates = 1"})
+    with QueueService(engine) as service:
+
+        @service.worker("q", chunk_size=50, keep=60)
+        def work(numbers, connection):
+            connection.execute(text("INSERT INTO ledger VALUES (:n)"), {"n": len(numbers)})
+
+        work.queue.create_items(range(50))
+        assert (service.run_queues().processed, ledger()) == (50, [50])
+    engine.dispose()
+
+
 @on_servers
 def test_a_worker_can_stream_rows(driver_url, ledger):
     with QueueService(driver_url) as service:

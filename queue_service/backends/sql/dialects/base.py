@@ -75,6 +75,10 @@ class Dialect(ABC):
     def inserts(self, new: NewRows, engine: Engine, raw: Any) -> Iterator[tuple[str, Any]]:
         """Yield statements that insert the rows, each with its parameters."""
 
+    def allowing_join(self, delete: str) -> str:
+        """Let a DELETE with a join run on the app's connection, whatever that is set to refuse."""
+        return delete
+
     def notification(self, queue: str | None) -> str | None:
         """Return a statement that wakes idle daemons at commit, if one is due."""
         return None

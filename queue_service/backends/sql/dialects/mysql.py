@@ -113,6 +113,11 @@ class MySQL(Dialect):
 
         return fitting(list(map(",".join, zip(*cells, strict=True))))
 
+    def allowing_join(self, delete: str) -> str:
+        if self.nowait_prefix:  # Only MariaDB has SET STATEMENT, and only MySQL has this hint.
+            return f"SET STATEMENT sql_safe_updates = 0 FOR {delete}"
+        return delete.replace("DELETE", "DELETE /*+ SET_VAR(sql_safe_updates = OFF) */", 1)
+
     def _require_room(self, size: int) -> None:
         """The server would hang up on a larger statement, without saying whether it ran."""
         if (needed := size + _PACKET_SLACK) > self.largest_packet:
