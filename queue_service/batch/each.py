@@ -42,6 +42,8 @@ _TARGET = 0.1
 #: The size of the first page. If rows are so slow that no more fit, savepoints cost little.
 _FEW = 10
 _GROWTH = 8
+#: With more rows in memory at once, Python's garbage collector costs more than a commit.
+_LARGEST_PAGE = 5000
 #: In the search for bad rows, a group that fails is split into this many.
 _GROUPS = 8
 #: Among more failing rows than this, looking for those that need each other takes too long.
@@ -103,7 +105,7 @@ class RowLoop:
         if done:
             cursor.after = page.cursor_after(done)
             pace = max(self._time_spent() / done, (self._read_at - began) / len(page.rows))
-            cursor.page_size = max(1, min(int(target / pace), _GROWTH * limit))
+            cursor.page_size = max(1, min(int(target / pace), _GROWTH * limit, _LARGEST_PAGE))
         new = [index for index in range(done) if page.rows[index] is not _VISITED]
         cursor.current += len(new)
         cursor.complete = done == len(page.rows) < limit

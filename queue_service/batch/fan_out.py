@@ -158,7 +158,8 @@ def _report_some(tx: Transaction, record: BatchRecord, fan: FanOut, last: Cause)
         earlier, fan.errors = at.rows.errors + fan.errors, fan.errors + 1
         if fan.phase is Phase.WAITING and fan.is_over_limit(earlier + 1):
             label, _ = _ROW.decode(each.row)
-            fan.stop(stopped_at(_error_of(each), label, earlier, fan.max_errors))
+            reason = f"It stopped because row {label} failed." if fan.file else ""
+            fan.stop(stopped_at(_error_of(each), label, earlier, fan.max_errors), reason)
     _add_row_errors(tx, record, fan, found)
     return bool(found)
 

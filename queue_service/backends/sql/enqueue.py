@@ -72,7 +72,8 @@ def add(
             own |= {"expire": due, "position": position}
         if names and has_twins:  # A replaced item keeps its id, so that cannot break a tie.
             columns = {"position": list(range(position, position + len(names))), **columns}
-            position = own.pop("position") + len(names)
+            position += len(names)
+            del own["position"]
         if names and due == now and not has_twins:  # They go straight to their backlogs.
             del own["expire"]
             columns = {"expire": columns["group_hash"], **columns}

@@ -13,7 +13,7 @@ from math import ceil, inf
 from operator import itemgetter
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, literal_column, select
+from sqlalchemy import Integer, bindparam, literal_column, select
 
 from queue_service.backends.records import ClaimedItem, ClaimRequest
 from queue_service.backends.sql import groups, limits
@@ -48,7 +48,7 @@ _SHORT_BACKLOGS = using_index(
     "qs_items_claim",
 ).limit(number("limit"))
 
-_IS_LONG = _FIRST.with_only_columns(literal_column("1")).where(_i.expire == _t.group_hash)
+_IS_LONG = _FIRST.with_only_columns(literal_column("1", Integer)).where(_i.expire == _t.group_hash)
 _IS_LONG = _IS_LONG.limit(literal_column("1")).offset(literal_column(str(_SHORT)))
 _OF_QUEUE = _t.queue == bindparam("name")
 _TURNS = using_index(
