@@ -16,9 +16,9 @@ from sqlalchemy import URL
 
 from queue_service.backends import beanstalkd
 from queue_service.backends.base import Backend
+from queue_service.backends.sql.async_limit import ASYNC_TRANSACTIONS
 from queue_service.backends.sql.backend import SQLBackend
 from queue_service.backends.sql.database import Database
-from queue_service.backends.sql.transaction_threads import ASYNC_TRANSACTIONS
 from queue_service.backends.sql.urls import Target
 from queue_service.batch.catalog import Batch, Named
 from queue_service.batch.checkpoint import ERROR_MESSAGE, INIT_MESSAGE, PROGRESS_MESSAGE

@@ -2,8 +2,11 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from importlib.util import find_spec
+from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any, TypeVar
 
 from sqlalchemy.util import concurrency
@@ -32,6 +35,39 @@ async def run_sync(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> 
 
 def wait(awaitable: Awaitable[T]) -> T:
     return concurrency.await_only(awaitable)
+
+
+def result(future: Future[T], timeout: float | None = None) -> T:
+    """Wait for a thread's work, which goes on whatever becomes of the wait."""
+    if not can_await():
+        return future.result(timeout)
+    return wait(asyncio.wait_for(asyncio.shield(asyncio.wrap_future(future)), timeout))
+
+
+def sleep(seconds: float) -> None:
+    wait(asyncio.sleep(seconds)) if can_await() else time.sleep(seconds)
+
+
+def wait_for_socket(fileno: int, events: int) -> int:
+    """Wait for one of these events of `selectors`, and return it."""
+    loop = asyncio.get_running_loop()
+    ready: asyncio.Future[int] = loop.create_future()
+    if events & EVENT_READ:
+        loop.add_reader(fileno, _resolve, ready, EVENT_READ)
+    if events & EVENT_WRITE:
+        loop.add_writer(fileno, _resolve, ready, EVENT_WRITE)
+    try:
+        return wait(ready)
+    finally:
+        if events & EVENT_READ:
+            loop.remove_reader(fileno)
+        if events & EVENT_WRITE:
+            loop.remove_writer(fileno)
+
+
+def _resolve(future: asyncio.Future[int], event: int) -> None:
+    if not future.done():
+        future.set_result(event)
 
 
 def require(purpose: str) -> None:

@@ -114,7 +114,7 @@ class SlotClaim:
         self._reports: dict[int, Progress] = {}
         self._has_new_report, self._report_at = False, monotonic() + _SLOW
         self._unwanted: set[int] = set()
-        self._began, self._waited = monotonic(), 0.0
+        self._began, self.waited = monotonic(), 0.0
         self._budget_end = budget_end
         self._start_by = min(budget_end, result.asked_at + result.lease_time / 2)
         # Items before `_recorded` are recorded, and those from `_returned_from` are given back.
@@ -167,7 +167,7 @@ class SlotClaim:
                 now = monotonic()
                 # Claims are sized by how long items take. A wait for SQLite's lock does not count.
                 if self.transaction:
-                    self._waited += self.transaction.waited
+                    self.waited += self.transaction.waited
                     end, self.transaction = min(self._start_by, end + self.transaction.waited), None
 
     def begin(self, item_id: int, begin: Callable[[float, int], W]) -> W:
@@ -214,9 +214,9 @@ class SlotClaim:
         """For work that runs in steps, whether the run wants its slot back."""
         return self.table.closed or monotonic() >= self._budget_end
 
-    def finish(self) -> None:
+    def finish(self, at: float | None = None) -> None:
         _running.discard(self)
-        self.duration = monotonic() - self._began - self._waited
+        self.duration = (at or monotonic()) - self._began - self.waited
         self.finished = True
 
     # Called by the watchdog

@@ -2,15 +2,17 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any
 
 from queue_service.backends.records import RELEASED, ClaimedItem
 from queue_service.runner import event_loop
 from queue_service.runner.claim import SlotClaim
+from queue_service.runner.dispatcher import CLAIM_TIME
 from queue_service.runner.executor import Executor
 
 
@@ -24,6 +26,7 @@ class Slots:
         self._caller_left = False
         self._caller_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(most_threads, "queue-service-slot")
+        self._ended_tasks: dict[SlotClaim, float] = {}
 
     def serve(self) -> None:
         """Use the calling thread as a slot until `close`."""
@@ -65,39 +68,54 @@ class Slots:
 
     def _start_tasks(self, executor: Executor, claims: list[SlotClaim]) -> None:
         for claim in claims:
-            self._run_async(executor, claim)
+            self._start_next(executor, claim, claim.start_each(), 0)
 
-    def _run_async(self, executor: Executor, claim: SlotClaim) -> None:
+    def _start_next(
+        self, executor: Executor, claim: SlotClaim, items: Iterator[ClaimedItem], started: int
+    ) -> None:
         """Each item is a task of its own, so that it shares no state with the one before it."""
-        items = claim.start_each()
+        if len(claim.outcomes) < started:  # Its task was cancelled before it began.
+            claim.outcomes.append(RELEASED)
+        if item := next(items, None):
+            expected = len(claim.outcomes) + 1
+            attempt = _attempt(executor, claim, item)
+            task = asyncio.create_task(attempt, context=self._context.copy())
+            task.add_done_callback(lambda _: self._start_next(executor, claim, items, expected))
+            claim.use_task(task)
+        else:
+            self._finish_async(claim)
 
-        async def attempt(item: ClaimedItem) -> None:
-            event_loop.thread_work.set(work := set[Future[Any]]())
-            outcome = await executor.execute_async(claim, item)
-            # Cancelling an item does not stop its threads, so it runs on until they have ended.
-            for future in list(work) if claim.cause or claim.is_cancelled(item.id) else ():
-                if not future.cancelled():
-                    await asyncio.wait([asyncio.wrap_future(future)])
-                elif claim.cause:  # It never got a thread.
-                    claim.mark_not_at_fault()
-            if claim.cause and claim.table.supervised and _has_subprocesses():
-                claim.abandon(claim.cause)  # They may be its own, and end only with this process.
-                await asyncio.Event().wait()
-            claim.outcomes.append(outcome)
+    def _finish_async(self, claim: SlotClaim) -> None:
+        """While items line up for a transaction, no slot is needed, so many end in one commit."""
+        self._ended_tasks[claim] = monotonic()
+        if len(self._ended_tasks) > 1:
+            return
+        if claim.waited < CLAIM_TIME:
+            self._finish_ended_tasks()
+        else:
+            delay = min(claim.waited / 2, 3 * CLAIM_TIME)
+            asyncio.get_running_loop().call_later(delay, self._finish_ended_tasks)
 
-        def start_next(started: int) -> None:
-            if len(claim.outcomes) < started:  # Its task was cancelled before it began.
-                claim.outcomes.append(RELEASED)
-            if item := next(items, None):
-                expected = len(claim.outcomes) + 1
-                task = asyncio.create_task(attempt(item), context=self._context.copy())
-                task.add_done_callback(lambda _: start_next(expected))
-                claim.use_task(task)
-            else:
-                claim.finish()
-                self._on_finish()
+    def _finish_ended_tasks(self) -> None:
+        while self._ended_tasks:
+            claim, ended_at = self._ended_tasks.popitem()
+            claim.finish(ended_at)
+        self._on_finish()
 
-        start_next(0)
+
+async def _attempt(executor: Executor, claim: SlotClaim, item: ClaimedItem) -> None:
+    event_loop.thread_work.set(work := set[Future[Any]]())
+    outcome = await executor.execute_async(claim, item)
+    # Cancelling an item does not stop its threads, so it runs on until they have ended.
+    for future in list(work) if claim.cause or claim.is_cancelled(item.id) else ():
+        if not future.cancelled():
+            await asyncio.wait([asyncio.wrap_future(future)])
+        elif claim.cause:  # It never got a thread.
+            claim.mark_not_at_fault()
+    if claim.cause and claim.table.supervised and _has_subprocesses():
+        claim.abandon(claim.cause)  # They may be its own, and end only with this process.
+        await asyncio.Event().wait()
+    claim.outcomes.append(outcome)
 
 
 def _has_subprocesses() -> bool:

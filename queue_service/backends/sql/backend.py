@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from math import inf
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any, TypeVar
 
+from queue_service.backends import greenlets
 from queue_service.backends.base import Backend, Feature, Pieces
 from queue_service.backends.records import (
     DONE,
@@ -183,7 +184,7 @@ class SQLBackend(Backend):
             while left := _record_in_worker(tx, left):
                 if monotonic() > give_up_at:
                     raise ItemCancelled
-                sleep(0.01)
+                greenlets.sleep(0.01)
 
         # An ordered item's end must not be stored after that of the next, which may write.
         return transaction.commit(end_items, only_if_written=not changes[-1].ordered)

@@ -3,19 +3,20 @@
 import random
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
+from queue_service.backends import greenlets
 from queue_service.backends.sql import urls
+from queue_service.backends.sql.async_limit import ASYNC_TRANSACTIONS, AsyncLimit
 from queue_service.backends.sql.dialects.connection import Mode, OwnConnection, Row
 from queue_service.backends.sql.errors import ErrorKind, explain, first_line
 from queue_service.backends.sql.pool import Pool
 from queue_service.backends.sql.transaction import OwnTransaction, Transaction
-from queue_service.backends.sql.transaction_threads import ASYNC_TRANSACTIONS, TransactionThreads
 from queue_service.errors import (
     DatabaseBusy,
     DatabaseError,
@@ -42,7 +43,7 @@ class Connector:
         # Whatever a worker sets on a server's connection must not reach our own queries.
         shared = self.dialect.single_writer
         self.worker_pool = self._pool if shared else Pool(self.engine, self.dialect)
-        self.transaction_threads = TransactionThreads(1 if shared else async_transactions)
+        self.async_limit = AsyncLimit(1 if shared else async_transactions)
         self.driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
         #: It is added to the database's clock, in microseconds. Only tests move it.
         self.clock_offset = 0
@@ -164,8 +165,8 @@ class Connector:
         return result
 
     def _attempt(self, work: Callable[[OwnTransaction], T], mode: Mode, timeout: float) -> T:
-        if self.transaction_threads.users and self.dialect.single_writer and mode is not Mode.READ:
-            self.transaction_threads.refuse_to_block()
+        if self.async_limit.loops and self.dialect.single_writer and mode is not Mode.READ:
+            self.async_limit.refuse_to_block()
         own = self._connect(self._pool, timeout)
         committing = False
         try:
@@ -224,7 +225,7 @@ def _retry(timeout: float, attempt: Callable[..., T], *arguments: Any) -> T:
         except DatabaseUnavailable as error:
             waited = monotonic() - began
             if isinstance(error, DatabaseBusy) and waited < timeout:
-                sleep(random.uniform(0, min(0.005 + waited, 0.1)))
+                greenlets.sleep(random.uniform(0, min(0.005 + waited, 0.1)))
             elif type(error) is DatabaseUnavailable and not reconnected and waited < 1:
                 reconnected = True
             else:

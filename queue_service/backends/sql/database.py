@@ -10,12 +10,12 @@ from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 
 from queue_service.backends import greenlets
 from queue_service.backends.sql import schema, urls
+from queue_service.backends.sql.async_limit import ASYNC_TRANSACTIONS
 from queue_service.backends.sql.borrowed import BorrowedPool, Lender
 from queue_service.backends.sql.connector import CALL_TIMEOUT, RUNNER_TIMEOUT, Connector, Work
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.connection import Mode
 from queue_service.backends.sql.transaction import JoinedTransaction, Transaction
-from queue_service.backends.sql.transaction_threads import ASYNC_TRANSACTIONS
 from queue_service.backends.sql.worker.transaction import (
     CURRENT,
     SQLWorkerTransaction,

@@ -12,6 +12,7 @@ from time import monotonic, sleep
 
 from sqlalchemy import Engine
 
+from queue_service.backends import greenlets
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.connection import MAX_IDLE_TIME, OwnConnection
 from queue_service.backends.threads import in_thread
@@ -63,9 +64,9 @@ class Pool:
         _close_idle(self._idle, self._open)
 
     def _connect(self, timeout: float) -> OwnConnection:
-        if self._dialect.own_engine or self._dialect.single_writer:
+        if self._dialect.single_writer or (self._dialect.own_engine and not greenlets.can_await()):
             return self._dialect.connect(self._engine)
-        # The app's engine may have no timeout, and we must not give it one.
+        # An event loop must not wait here. The app's engine may have no timeout, and gets none.
         future = in_thread(self._dialect.connect, self._engine)
 
         def close_late(_: object) -> None:
@@ -73,8 +74,8 @@ class Pool:
                 future.result().close()
 
         try:
-            return future.result(timeout)
-        except TimeoutError:
+            return greenlets.result(future, timeout)
+        except BaseException:
             future.add_done_callback(close_late)
             raise
 

@@ -340,6 +340,15 @@ def test_a_model_on_another_database_is_refused(async_engine, new_url, entries):
         assert "One transaction cannot span both" in error_of(task)
 
 
+def test_a_chunk_commits_with_its_items(service, entries):
+    @service.worker("q", chunk_size=5, max_attempts=1)
+    async def worker(numbers: list[int], session):
+        await session.execute(insert(Entry), [{"n": n} for n in numbers])
+
+    worker.queue.create_items([*range(9), 0])
+    assert (service.run_queues().failed, entries()) == (1, list(range(9)))
+
+
 def test_aeach_undoes_a_bad_row_alone(service, entries):
     @service.operation
     async def fill(context, session):

@@ -60,6 +60,10 @@ class Dialect(ABC):
     @abstractmethod
     def connect(self, engine: Engine) -> OwnConnection: ...
 
+    def can_await(self, engine: Engine) -> bool:
+        """Whether a worker's connection awaits its socket within `greenlets.run_sync`."""
+        return False
+
     def is_bad_option(self, error: Exception) -> bool:
         """Whether connecting failed because the driver does not know one of the URL's options."""
         return isinstance(error, TypeError)

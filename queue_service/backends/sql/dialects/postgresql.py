@@ -1,13 +1,15 @@
 """PostgreSQL, directly or through PgBouncer in transaction mode."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from time import monotonic
 from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, Engine
 
+from queue_service.backends import greenlets
 from queue_service.backends.sql.dialects import statements
 from queue_service.backends.sql.dialects.base import ABANDONED_AFTER, LOCK_TIMEOUT, Dialect, NewRows
 from queue_service.backends.sql.dialects.connection import Mode, OwnConnection, Row
@@ -41,6 +43,7 @@ _ENDS_TRANSACTION = re.compile(
     r"(commit|end|abort|rollback(?!(\s+work|\s+transaction)?\s+to\b)|prepare\s+transaction)\b"
 )
 _SCHEMA = "SELECT current_setting('role'), current_setting('search_path')"
+_WRITE_CHECK = f"{_SCHEMA}, txid_current_if_assigned()"
 _SETTINGS = (
     f"{_SCHEMA}, current_setting('application_name'),"
     " (SELECT setting::bigint FROM pg_settings WHERE name = 'statement_timeout'),"
@@ -87,6 +90,9 @@ class PostgreSQL(Dialect):
 
     def connect(self, engine: Engine) -> OwnConnection:
         return (_Psycopg if engine.driver == "psycopg" else _Connection)(engine)
+
+    def can_await(self, engine: Engine) -> bool:
+        return engine.driver == "psycopg"
 
     def is_bad_option(self, error: Exception) -> bool:
         is_refused = type(error).__name__ == "ProgrammingError" and not _state(error)
@@ -207,7 +213,7 @@ class _Connection(OwnConnection):
         return tuple(self.execute(sql, to or self._own_schema)[0][:2])
 
     def may_have_written(self) -> bool:
-        [(role, path, transaction)] = self.execute(f"{_SCHEMA}, txid_current_if_assigned()")
+        [(role, path, transaction)] = self.execute(_WRITE_CHECK)
         self.may_have_switched = (role, path) != self._own_schema
         return transaction is not None
 
@@ -226,9 +232,8 @@ class _Connection(OwnConnection):
 
 class _Psycopg(_Connection):
     def prepare(self) -> None:
-        from psycopg import Cursor
-
-        self.cursor = Cursor(self.raw)  # The app may have chosen another kind for its own.
+        self._psycopg: Any = self.engine.dialect.loaded_dbapi
+        self.cursor = self._psycopg.Cursor(self.raw)  # The app may have chosen another kind.
         super().prepare()
         if self._is_direct:
             # Outside our own transactions, a plan kept from a small queue would scan a large one.
@@ -236,12 +241,31 @@ class _Psycopg(_Connection):
         else:
             self.raw.prepare_threshold = None
 
+    def begin_worker(self, timeout: float, label: int) -> None:
+        if greenlets.can_await() and "wait" not in vars(self.raw):
+            self.raw.wait = partial(_wait, self.raw.wait, self._fileno)
+        super().begin_worker(timeout, label)
+
     def _execute(self, sql: str, parameters: Any) -> list[Row]:
+        if parameters is None and sql.startswith(("BEGIN", "CLOSE ALL", _WRITE_CHECK)):
+            return self._execute_as_text(sql)
         if parameters is None:  # It may be several statements, which cannot be prepared.
             self.cursor.execute(sql, prepare=False)
         else:  # In binary, payloads do not travel as hexadecimal text.
             self.cursor.execute(sql, parameters, binary=True)
         return [] if self.cursor.rownumber is None else self.cursor.fetchall()
+
+    def _execute_as_text(self, sql: str) -> list[Row]:
+        """For what every transaction sends, over which a cursor takes longer than the server."""
+        raw, psycopg = self.raw, self._psycopg
+        encoding = raw.info.encoding
+        with raw.lock:
+            raw.pgconn.send_query(sql.encode(encoding))
+            last = raw.wait(psycopg.generators.execute(raw.pgconn))[-1]
+        if last.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(last, encoding)
+        values = [last.get_value(0, column) for column in range(last.nfields)]
+        return [tuple(None if value is None else value.decode(encoding) for value in values)]
 
     def in_transaction(self) -> bool:
         return bool(self.raw.pgconn.transaction_status)
@@ -254,6 +278,18 @@ class _Psycopg(_Connection):
         while True:
             notices = list(self.raw.notifies(timeout=0)) if self._poller.poll(500) else []
             yield [bytes.fromhex(notice.payload).decode() for notice in notices] or None
+
+
+def _wait(blocking: Callable[..., Any], fileno: int, steps: Any, *args: Any, **kw: Any) -> Any:
+    """psycopg does each exchange as a generator, which yields what it needs of the socket."""
+    if not greenlets.can_await():
+        return blocking(steps, *args, **kw)
+    try:
+        wanted = next(steps)
+        while True:
+            wanted = steps.send(greenlets.wait_for_socket(fileno, wanted))
+    except StopIteration as end:
+        return end.value
 
 
 def _array(values: list[Any]) -> str:

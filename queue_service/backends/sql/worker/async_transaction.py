@@ -1,7 +1,7 @@
 """The transaction of an async function: the sync one, with each wait moved off the event loop.
 
-An `AsyncSession` calls its sync session within a greenlet. Where that reaches the driver, we hand
-the call to the transaction's thread and await it. So every check in `guard.py` holds unchanged.
+An `AsyncSession` calls its sync session within a greenlet. Where that reaches the driver, we await
+psycopg's socket, or a thread that calls any other driver. So every check in `guard.py` still holds.
 """
 
 import asyncio
@@ -9,22 +9,23 @@ import sqlite3
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import closing
 from contextvars import copy_context
 from copy import copy
-from functools import cached_property, partial
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
+from greenlet import getcurrent
 from sqlalchemy import Engine
 from sqlalchemy.dialects.sqlite.base import SQLiteExecutionContext
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
-from sqlalchemy.orm import Session
 
 from queue_service.backends import greenlets
+from queue_service.backends.permits import Permits
 from queue_service.backends.sql.connector import Connector
 from queue_service.backends.sql.dialects.connection import OwnConnection
-from queue_service.backends.sql.transaction_threads import TransactionThread
+from queue_service.backends.sql.worker.guard import GuardedTransaction
 from queue_service.backends.sql.worker.proxies import ConnectionProxy
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction, engine_for_workers
 from queue_service.backends.threads import in_thread
@@ -51,55 +52,63 @@ def engine_for_async_workers(theirs: Engine) -> Engine:
 class AsyncWorkerTransaction(SQLWorkerTransaction):
     def __init__(self, connector: Connector, *arguments: Any) -> None:
         super().__init__(connector, *arguments)
-        self._thread = TransactionThread(connector.transaction_threads, lambda: self.begun)
+        self._limit, self._is_waiting = connector.async_limit, False
+        #: Tasks and threads that share the transaction take turns, and this is whose turn it is.
+        self._turn = Permits(1)
+        self._caller: object = None
         #: A batch step is begun and committed by a slot's thread, which is free to wait.
         self._sync_caller = None if greenlets.can_await() else threading.get_ident()
 
     @property
     def is_waiting(self) -> bool:
-        return self._thread.is_waiting
+        return self._is_waiting
 
     @property
     def would_block(self) -> bool:
-        if threading.get_ident() == self._sync_caller:
+        if greenlets.can_await() or threading.get_ident() == self._sync_caller:
             return False
-        return greenlets.running_loop() is not None and not greenlets.can_await()
+        return greenlets.running_loop() is not None
 
     def argument(self, name: str) -> Any:
-        return self._async_session if name == "session" else self._async_connection
+        sync = getattr(self, name)
+        if name in self._given:
+            return self._given[name]
+        if name == "connection":
+            return self._given.setdefault(name, AsyncConnection(AsyncEngine(self._engine), sync))
+        if not self._session_factory:  # An expired attribute could not be loaded without an await.
+            sync.expire_on_commit = False
+        same: Any = lambda **_: sync  # noqa: E731
+        return self._given.setdefault(name, AsyncSession(sync_session_class=same))
 
-    def wait_for(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        if self._thread.is_current or not self._needs_thread():
-            return call(*args, **kwargs)
+    def wait_for(self, call: Callable[[], T]) -> T:
+        if self._caller is getcurrent() or not self._may_wait():
+            return call()
         if self.would_block:
             raise UsageError(
                 "This call would block the event loop within an async transaction. Await its async"
                 " form, such as aenqueue, acreate_item, context.aeach or session.refresh."
             )
-        job = partial(
-            self._run_job, partial(copy_context().run, call, *args, **kwargs), monotonic()
-        )
-        result: T
-        if greenlets.can_await():
-            result, error = greenlets.wait(self._await_job(job))
-        else:
-            self._thread.submit(partial(job, (answer := Future[Any]()).set_result))
-            result, error = answer.result()
-        if error:
-            raise error
-        return result
+        try:
+            self._wait_for_turn()
+            if self.connector.dialect.can_await(self.connector.engine) or not greenlets.can_await():
+                return self._take_turn(call)
+            future = self._limit.threads.submit(copy_context().run, self._take_turn, call)
+            return greenlets.result(future)
+        except asyncio.CancelledError:
+            # Nobody will learn whether the statement ran, so none of the work may be committed.
+            self._is_aborted = True
+            in_thread(self.abort)
+            raise
 
     def abort(self) -> None:
         super().abort()
-        self._thread.stop_waiting()
-        if self.begun:  # The function may go on for long, and others need the thread.
-            self._thread.submit(partial(super()._release, None))
+        self._return_permit()  # The function may go on for long.
 
     def use(self) -> OwnConnection:
         return self.wait_for(super().use)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        return self.wait_for(super().call, *args, **kwargs)
+        return self.wait_for(partial(super().call, *args, **kwargs))
 
     def rollback(self) -> None:
         self._if_in_use(super().rollback)
@@ -114,72 +123,61 @@ class AsyncWorkerTransaction(SQLWorkerTransaction):
         self._if_in_use(super()._on_commit)
 
     def _release(self, error: BaseException | None) -> None:
-        self._if_in_use(super()._release, error)
+        self._if_in_use(partial(super()._release, error))
 
-    def _if_in_use(self, call: Callable[..., None], *args: Any) -> None:
-        """A transaction that has not begun needs no thread to end."""
-        if self.begun or self._thread.is_wanted:
-            self.wait_for(call, *args)
+    def _if_in_use(self, call: Callable[[], None]) -> None:
+        """A transaction that has not begun needs no permit to end."""
+        if self.begun or self in self._limit.loops:
+            self.wait_for(call)
         else:
-            call(*args)
+            call()
 
-    def _needs_thread(self) -> bool:
-        """Otherwise the call raises, or has nothing to do."""
+    def _may_wait(self) -> bool:
+        """Otherwise a call raises, or has nothing to do."""
         if self.is_inherited:
             return False
-        return self.begun or (not self._is_aborted and (self._thread.is_wanted or not self.ended))
+        is_beginning = self in self._limit.loops
+        return self.begun or not (self._is_aborted or (self.ended and not is_beginning))
 
-    def _run_job(self, call: Callable[[], Any], asked_at: float, answer: Any) -> None:
-        if not self.begun:
-            self.waited += monotonic() - asked_at
+    def _wait_for_turn(self) -> None:
+        self._turn.acquire()
+        if self.begun or self._is_aborted or self.ended:
+            return
+        self._is_waiting, asked_at = True, monotonic()
         try:
-            outcome: tuple[Any, BaseException | None] = call(), None
-        except BaseException as error:
-            outcome = None, error
-        answer(outcome)
-
-    async def _await_job(self, job: Callable[[Any], None]) -> Any:
-        loop = self._thread.loop = asyncio.get_running_loop()
-        waiter = loop.create_future()
-
-        def answer(outcome: object) -> None:
-            if not waiter.done():
-                waiter.set_result(outcome)
-
-        self._thread.submit(lambda: job(lambda outcome: loop.call_soon_threadsafe(answer, outcome)))
-        try:
-            return await waiter
-        except asyncio.CancelledError:
-            # Nobody will learn whether the statement ran, so none of the work may be committed.
-            self._is_aborted = True
-            in_thread(self.abort)
+            self._limit.permits.acquire()
+        except BaseException:
+            self._turn.release()
             raise
+        finally:
+            self._is_waiting = False
+        self._limit.loops[self] = greenlets.running_loop()
+        self.waited += monotonic() - asked_at
+
+    def _take_turn(self, call: Callable[[], T]) -> T:
+        self._caller = getcurrent()
+        try:
+            return call()
+        finally:
+            self._caller = None
+            if not self.begun:
+                self._return_permit()
+            self._turn.release()
+
+    def _return_permit(self) -> None:
+        if self._limit.loops.pop(self, self) is not self:
+            self._limit.permits.release()
 
     def _new_proxy(self) -> ConnectionProxy:
         return _BufferingProxy(self, self._on_commit)
-
-    @cached_property
-    def _async_connection(self) -> AsyncConnection:
-        return AsyncConnection(AsyncEngine(self._engine), self.connection)
-
-    @cached_property
-    def _async_session(self) -> AsyncSession:
-        session = self.session
-        if isinstance(self._their_session, AsyncSession):
-            return self._their_session
-        if not self._session_factory:  # An expired attribute could not be loaded without an await.
-            session.expire_on_commit = False
-        same: Callable[..., Session] = lambda **_: session  # noqa: E731
-        return AsyncSession(sync_session_class=same)  # type: ignore[arg-type]
 
 
 class _BufferingProxy(ConnectionProxy):
     def cursor(self, *arguments: Any, **options: Any) -> Any:
         """SQLAlchemy gives a cursor a name or a class only if its rows are to be streamed."""
-        open_cursor = partial(super().cursor, *arguments, **options)
         if arguments:
-            return self._guard.wait_for(open_cursor)
-        return _BufferedCursor(self, self._guard.wait_for, open_cursor)
+            return self._guard.wait_for(partial(super().cursor, *arguments, **options))
+        return _BufferedCursor(self, self._guard, options)
 
 
 class _BufferedCursor:
@@ -187,17 +185,15 @@ class _BufferedCursor:
 
     description, rowcount, lastrowid, arraysize = None, -1, None, 1
 
-    def __init__(
-        self, proxy: ConnectionProxy, wait_for: Callable[..., Any], open_cursor: Callable[[], Any]
-    ) -> None:
-        self.connection, self._wait_for, self._open_cursor = proxy, wait_for, open_cursor
+    def __init__(self, proxy: ConnectionProxy, guard: GuardedTransaction, options: Any) -> None:
+        self.connection, self._guard, self._options = proxy, guard, options
         self._rows: deque[Any] = deque()
 
     def execute(self, *arguments: Any) -> None:
-        self._wait_for(self._send, "execute", arguments)
+        self._guard.wait_for(partial(self._send, "execute", arguments))
 
     def executemany(self, *arguments: Any) -> None:
-        self._wait_for(self._send, "executemany", arguments)
+        self._guard.wait_for(partial(self._send, "executemany", arguments))
 
     def fetchone(self) -> Any:
         return self._rows.popleft() if self._rows else None
@@ -215,8 +211,10 @@ class _BufferedCursor:
         """SQLAlchemy expects this of an async driver's cursor."""
 
     def _send(self, method: str, arguments: tuple[Any, ...]) -> None:
-        with self._open_cursor() as cursor:
-            getattr(cursor, method)(*arguments)
+        guard = self._guard
+        own = guard.use()
+        with own.call_lock, closing(guard.call(own, own.raw, "cursor", **self._options)) as cursor:
+            guard.call(own, cursor, method, *arguments)
             self.description = cursor.description
-            self._rows = deque(cursor.fetchall() if self.description else ())
+            self._rows = deque(guard.call(own, cursor, "fetchall") if self.description else ())
             self.rowcount, self.lastrowid = cursor.rowcount, getattr(cursor, "lastrowid", None)

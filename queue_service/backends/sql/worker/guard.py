@@ -78,9 +78,9 @@ class GuardedTransaction:
         """Whether it cannot be used from here, because that would block its event loop."""
         return False
 
-    def wait_for(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def wait_for(self, call: Callable[[], T]) -> T:
         """Make a call that may wait for the database."""
-        return call(*args, **kwargs)
+        return call()
 
     def expect_duration(self, seconds: float) -> None:
         """Say for how long it will write, so that SQLite's pause for the app comes in time."""

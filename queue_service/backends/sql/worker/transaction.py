@@ -56,6 +56,8 @@ class SQLWorkerTransaction(GuardedTransaction):
         super().__init__(connector, timeout, label)
         self._engine, self._session_factory = engine, session_factory
         self._finish: Callable[[], None] | None = None
+        #: The async session and connection that stand for ours.
+        self._given: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         self._reset = CURRENT.set(self)
@@ -71,6 +73,10 @@ class SQLWorkerTransaction(GuardedTransaction):
                 if name in self.__dict__:
                     self.__dict__[name].close()
         finally:
+            # They refer back to us, and would be left to the garbage collector.
+            self._finish, self._given = None, {}
+            for name in ("session", "connection"):
+                self.__dict__.pop(name, None)
             self._release(details[1])
 
     @cached_property
@@ -90,12 +96,13 @@ class SQLWorkerTransaction(GuardedTransaction):
 
         factory = self._session_factory
         # A scoped_session would hand out the one session that the app goes on using.
-        self._their_session = getattr(factory, "session_factory", factory or Session)()
-        session: Session = getattr(self._their_session, "sync_session", self._their_session)
-        their_bind = session.get_bind
+        session: Session = getattr(factory, "session_factory", factory or Session)()
+        if hasattr(session, "sync_session"):
+            self._given["session"], session = session, session.sync_session
+        their_bind = session.get_bind if factory else None
 
         def get_bind(*arguments: Any, **options: Any) -> Connection:
-            if factory:
+            if their_bind:
                 with suppress(UnboundExecutionError):
                     self.connector.require_same(their_bind(*arguments, **options).engine)
             return self.connection
