@@ -188,6 +188,20 @@ def test_it_follows_the_latest_app_and_works_in_the_harness(service, new_url, en
         db.engine.dispose()
 
 
+def test_an_app_on_an_in_memory_sqlite_is_tested_within_its_sessions_transaction():
+    service = FlaskService()
+    service.init_app(app := make_app("sqlite://"), db)
+    task = service.task(name="t")(lambda session: db.session.add(Entry(n=1)))
+    with app.app_context():
+        db.create_all()
+        with Harness(service, db.session) as harness:
+            task.using(connection=db.session).enqueue()
+            harness.drain()
+            assert Entry.query.count() == 1
+        db.session.rollback()
+        assert Entry.query.count() == 0
+
+
 @on_sqlite
 def test_a_wrong_set_up_is_refused_with_its_cause(app):
     service = FlaskService()

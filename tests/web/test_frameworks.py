@@ -27,9 +27,9 @@ for action, state in (("pause", "Resume"), ("resume", "Pause")):
 """
 SITES = {
     "flask": """
-from flask_site import app
-client = app.test_client()
-assert client.post("/members", data={"email": "member1@example.org"}).status_code == 201
+from app import create_app
+client, name = create_app().test_client(), "welcome"
+assert client.post("/members").status_code == 201
 
 def sign_in():
     with client.session_transaction() as session:
@@ -38,14 +38,19 @@ def sign_in():
     "fastapi": """
 from fastapi import Request
 from fastapi.testclient import TestClient
-from fastapi_site import app
+from api import app
+from orders import Base
+from sqlalchemy import create_engine
 
 @app.post("/sign-in")
 def make_operator(request: Request):
     request.session["role"] = "operator"
 
-client = TestClient(app)
-assert client.post("/members?email=member1@example.org").status_code == 201
+Base.metadata.create_all(create_engine("sqlite:///site.db"))
+client, name = TestClient(app), "confirm"
+assert client.post("/orders").status_code == 201
+open("orders.csv", "w").write("id\\n2\\n")
+assert client.post("/imports").status_code == 200
 sign_in = lambda: client.post("/sign-in")
 """,
 }
@@ -76,12 +81,17 @@ def drain_and_read(folder, app, database, query):
         return connection.execute(query).fetchall()
 
 
-@pytest.mark.parametrize("framework", SITES)
-def test_the_recipe_for_an_app_on_sqlalchemy_works(framework, tmp_path):
+@pytest.mark.parametrize(
+    ("framework", "app", "query", "rows"),
+    [
+        ("flask", "app.py", "SELECT welcomed FROM member", 1),
+        ("fastapi", "orders.py", "SELECT confirmed FROM orders", 2),
+    ],
+)
+def test_the_recipe_for_an_app_on_sqlalchemy_works(framework, app, query, rows, tmp_path):
     save_files("frameworks.md", tmp_path)
-    tables = "import jobs; jobs.Base.metadata.create_all(jobs.engine); name = 'welcome'"
-    run_python(tmp_path, tables + SITES[framework] + VISIT, SECRET_KEY="for this test")
-    assert drain_and_read(tmp_path, "jobs.py", "site.db", "SELECT welcomed FROM members") == [(1,)]
+    run_python(tmp_path, SITES[framework] + VISIT, SECRET_KEY="test", FLASK_SECRET_KEY="test")
+    assert drain_and_read(tmp_path, app, "site.db", query) == [(1,)] * rows
 
 
 def test_the_recipe_for_django_works_in_a_new_project(tmp_path):

@@ -14,6 +14,7 @@ from queue_service.contrib.flask import commands, sessions
 from queue_service.errors import SetupError
 from queue_service.service import QueueService
 
+_NO_DATABASE = f"sqlite:///{os.devnull}"
 _NO_APP = (
     "This FlaskService has no app yet. Call service.init_app(app, db) where the app is made, and"
     " give --app that app or its factory."
@@ -29,7 +30,7 @@ class FlaskService(QueueService):
                 "A FlaskService gets its database and its sessions from the app. Write"
                 " service = FlaskService(), and then service.init_app(app, db)."
             )
-        super().__init__(f"sqlite:///{os.devnull}", **options)
+        super().__init__(_NO_DATABASE, **options)
         self.database.refusal = _NO_APP
         self._site: tuple[Flask, SQLAlchemy] | None = None
         self.around_call(self._app_context)
@@ -48,7 +49,8 @@ class FlaskService(QueueService):
         self.database.close()
         try:
             self.database.move_to(engine, db.session)
-        except SetupError as error:  # A test app on an in-memory SQLite may never enqueue.
+        except SetupError as error:  # A test app on an in-memory SQLite works in the harness.
+            self.database.move_to(_NO_DATABASE, db.session)
             self.database.refusal = str(error)
         self._site = app, db
         if app.extensions.get("queue_service") is not self:

@@ -18,6 +18,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from queue_service import QueryRows, QueueService, SetupError, UsageError
 from queue_service.backends import greenlets
+from queue_service.testing import Harness
 from tests.support.asynchronous import async_url
 
 SLOW_QUERY = {
@@ -347,6 +348,18 @@ def test_a_chunk_commits_with_its_items(service, entries):
 
     worker.queue.create_items([*range(9), 0])
     assert (service.run_queues().failed, entries()) == (1, list(range(9)))
+
+
+def test_they_work_within_a_tests_own_transaction(service, engine, entries):
+    @service.task
+    async def task(session):
+        session.add(Entry(n=1))
+
+    with engine.connect() as connection, Harness(service, connection) as harness:
+        task.enqueue()
+        harness.drain()
+        assert connection.scalars(select(Entry.n)).all() == [1]
+    assert entries() == []
 
 
 def test_aeach_undoes_a_bad_row_alone(service, entries):

@@ -242,8 +242,8 @@ class _Psycopg(_Connection):
             self.raw.prepare_threshold = None
 
     def begin_worker(self, timeout: float, label: int) -> None:
-        if greenlets.can_await() and "wait" not in vars(self.raw):
-            self.raw.wait = partial(_wait, self.raw.wait, self._fileno)
+        if "wait" not in vars(self.raw):
+            self.raw.wait = partial(_wait, self.raw.wait, self.raw.fileno())
         super().begin_worker(timeout, label)
 
     def _execute(self, sql: str, parameters: Any) -> list[Row]:

@@ -102,7 +102,9 @@ class AsyncWorkerTransaction(SQLWorkerTransaction):
 
     def abort(self) -> None:
         super().abort()
-        self._return_permit()  # The function may go on for long.
+        # The function may go on for long, or be cancelled again while it tries to clean up.
+        self._return_permit()
+        self._release(None)
 
     def use(self) -> OwnConnection:
         return self.wait_for(super().use)
