@@ -9,8 +9,8 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from math import inf
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -19,16 +19,16 @@ from typing import Any
 from queue_service.backends.base import Backend
 from queue_service.backends.records import NOT_STARTED, ClaimRequest, ClaimResult, Recorded
 from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
-from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.runner import watchdog
-from queue_service.runner.claim import RETRY_LOCKED, PendingWrites, SlotClaim, running_here
+from queue_service.runner.claim import PendingWrites, SlotClaim, running_here
 from queue_service.runner.dispatcher import Dispatcher, Grant
 from queue_service.runner.executor import Executor
 from queue_service.runner.inline import InlineSlots
 from queue_service.runner.options import HOOK_SLOTS, RunOptions
-from queue_service.runner.outage import WAIT_FOR_LOCK, Outage
-from queue_service.runner.poller import SHORTEST_INTERVAL, Poller
+from queue_service.runner.outage import WAIT_FOR_LOCK
+from queue_service.runner.poller import SHORTEST_INTERVAL
 from queue_service.runner.process_health import ProcessHealth
+from queue_service.runner.queue_set import QueueSet
 from queue_service.runner.recording import Recording
 from queue_service.runner.recovery import Milestone, Supervision, recover
 from queue_service.runner.report import Report
@@ -40,21 +40,6 @@ log = logging.getLogger("queue_service")
 #: The order to stop is a flag in shared memory, so the loop never sleeps for longer than this.
 _LONGEST_SLEEP = 0.2
 _SLOW_POLL_INTERVAL = 0.5
-
-
-@dataclass(eq=False)
-class _QueueSet:
-    """Queues of one backend that are recorded and claimed together, and so fail together."""
-
-    backend: Backend
-    names: dict[str, None]
-    poller: Poller
-    outage: Outage = field(default_factory=Outage)
-    #: Outcomes whose items another transaction had locked, and when to try them again.
-    postponed: list[PendingWrites] = field(default_factory=list)
-    retry_locked_at: float = 0
-    #: When to ask whether running items have been cancelled.
-    check_at: float = 0
 
 
 class Runner:
@@ -87,17 +72,15 @@ class Runner:
         names: dict[Backend, list[str]] = {}
         for executor in executors:
             names.setdefault(executor.queue.backend, []).append(executor.queue.name)
-        self._queue_sets = [self._new_queue_set(*each) for each in names.items()]
+        self._queue_sets = [
+            QueueSet(backend, own, backend.poll_interval if listen else _SLOW_POLL_INTERVAL)
+            for backend, own in names.items()
+        ]
         #: Other threads wake the loop through this, with something for it to call or with None.
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._slots = Slots(options.threads + HOOK_SLOTS, partial(self._inbox.put, None))
         if any(backend.needs_one_thread() for backend in names):
             self._slots = InlineSlots()
-        #: Claims that are not fully recorded, each with whether its slot has been freed.
-        self._claims: dict[SlotClaim, bool] = {}
-        #: By queue, a chunk that is claimed ahead and has no slot yet. It is among the claims too.
-        self._ahead: dict[str, tuple[ClaimResult, SlotClaim]] = {}
-        self._resume_points: dict[str, Any] = {}
         self._unsent = {Milestone.RECOVERED, Milestone.QUEUES_OPEN}
         self._ended = threading.Event()
         self._report = Report()
@@ -148,14 +131,10 @@ class Runner:
         finally:
             loop.join()
 
-    def _new_queue_set(self, backend: Backend, names: list[str]) -> _QueueSet:
-        interval = backend.poll_interval if self._listen else _SLOW_POLL_INTERVAL
-        return _QueueSet(backend, dict.fromkeys(names), Poller(backend, names, interval))
-
     def _watch(self) -> None:
         timeouts = watchdog.Watchdog()
         while not self._ended.wait(watchdog.INTERVAL):
-            timeouts.check(claims := list(self._claims))
+            timeouts.check(claims := self._claims())
             self._health.check()
             if any(claim.write_at == 0 for claim in claims):
                 self._inbox.put(None)
@@ -177,20 +156,18 @@ class Runner:
             self._ended.set()
 
     def _step(self) -> bool:
-        for claim in self._running():
-            if claim.finished:
-                self._claims[claim] = True
-                outcomes = self._executors[claim.queue.name].outcomes_of(claim)
-                self._dispatcher.finished(claim.queue.name, outcomes, claim.duration)
+        for queues in self._queue_sets:
+            for claim in queues.free_slots():
+                outcomes = self._executors[name := claim.queue.name].outcomes_of(claim)
+                self._dispatcher.finished(name, outcomes, claim.duration)
                 if outcomes and not outcomes[-1].succeeded:
-                    self._give_back_ahead(claim.queue.name)
+                    queues.give_back_ahead([name])
         for queues in self._reachable():
             if monotonic() >= queues.poller.due_at:
                 with self._handling_outage(queues, writing=False):
                     self._poll(queues)
-            if monotonic() >= queues.check_at:
-                with self._handling_outage(queues, writing=False):
-                    self._check_for_cancels(queues)
+            with self._handling_outage(queues, writing=False):
+                queues.check_for_cancels()
         grants = [] if self._slot_table.closed else self._dispatcher.plan(self._slot_table.room)
         asked_for_items = False
         for queues in self._reachable():
@@ -202,7 +179,7 @@ class Runner:
         self._reached(Milestone.QUEUES_OPEN, self._dispatcher.queues_open)
         return asked_for_items
 
-    def _poll(self, queues: _QueueSet) -> None:
+    def _poll(self, queues: QueueSet) -> None:
         names = [] if self._slot_table.closed else self._dispatcher.worth_polling(queues.names)
         # A poll tells nothing about one particular item, so that is simply claimed.
         particular = [name for name in names if self._executors[name].item_id]
@@ -213,104 +190,71 @@ class Runner:
         if names:
             queues.outage.end(writing=False)
 
-    def _check_for_cancels(self, queues: _QueueSet) -> None:
-        queues.check_at = monotonic() + CHECK_INTERVAL
-        slow: dict[int, dict[int, SlotClaim]] = {}
-        for claim in self._running():
-            if claim.queue.name in queues.names and claim.running_for() > 0.05:
-                slow.setdefault(claim.token, {}).update(dict.fromkeys(claim.running_ids, claim))
-        for token, claims in slow.items():
-            unwanted = queues.backend.unwanted(token, list(claims)) if claims else {}
-            for item_id, cancelled in unwanted.items():
-                claims[item_id].note_unwanted(item_id, cancelled=cancelled)
-
-    def _record_and_claim(self, queues: _QueueSet, grants: list[Grant]) -> None:
+    def _record_and_claim(self, queues: QueueSet, grants: list[Grant]) -> None:
         began = monotonic()
-        for name, (_, claim) in list(self._ahead.items()):
-            if self._slot_table.closed or began >= claim.write_at:
-                self._give_back_ahead(name)
-        due = {
-            claim: claim.pending_writes(is_final=is_final)
-            for claim, is_final in self._claims.items()
-            if claim.queue.name in queues.names and (is_final or began >= claim.write_at)
-        }
+        due = queues.due_writes(began, is_closing=self._slot_table.closed)
         writes = [self._executors[each.queue.name].for_each_item(each) for each in due.values()]
         for name in self._orphans.keys() & queues.names.keys():
             writes += recover(self._executors[name], self._orphans[name])
-        # An ordered item's outcome is never stored without those before it.
-        tokens = {each.token for each in queues.postponed if each.queue.options.limits.ordered}
-        is_due = began >= queues.retry_locked_at or any(each.token in tokens for each in writes)
-        retried = queues.postponed if is_due else []
+        retried = queues.due_retries(began, writes)
         if writes and queues.outage.is_lock:
             grants = []  # A lock on one queue must not hold up outcomes and renewals.
         if not (writes or retried or grants):
             return
         for pending in writes:
             if pending.unstarted:
-                self._resume_points.pop(pending.queue.name, None)
-        asking = [grant for grant in grants if grant.queue not in self._ahead]
-        recording, requests = Recording(writes + retried), list(map(self._request, asking))
+                queues.resume_points.pop(pending.queue.name, None)
+        recording = Recording(writes + retried)
+        requests = [self._request(queues, g) for g in grants if g.queue not in queues.ahead]
         try:
             recorded, results = queues.backend.record_and_claim(recording.changes, requests)
         except DatabaseError as error:
             if type(error) is not DatabaseError or len(queues.names) == 1:
                 raise
-            self._separate(
-                queues, {change.queue for change in recording.changes} | {g.queue for g in grants}
-            )
+            # The backend refused a statement for one of these queues, so each goes on by itself.
+            names = {change.queue for change in recording.changes} | {g.queue for g in grants}
+            self._queue_sets += map(queues.split_off, names)
             return
         queues.outage.end(writing=True)
-        answers = dict(zip(asking, results, strict=True))
-        fresh = {
-            grant.queue: self._claims_for(grant, answers.get(grant), began) for grant in grants
-        }
-        if later := recording.postponed(recorded):
-            queues.retry_locked_at = began + RETRY_LOCKED
-        queues.postponed = [each for each in queues.postponed if not retried] + later
+        answers = {request.queue: result for request, result in zip(requests, results, strict=True)}
+        fresh = {g.queue: self._to_start(queues, g, answers.get(g.queue), began) for g in grants}
+        queues.postpone(recording.postponed(recorded), began, were_retried=bool(retried))
         if writes or retried:
-            self._after_recording(due, writes, recording, recorded, began)
+            self._note_written(queues, due, recording.renewals(recorded), began)
+            self._count(writes, recording.report(recorded, self._executors))
             for each in self._queue_sets:
                 each.poller.poll_soon(busy=any(fresh.values()))
         for name in filter(fresh.get, fresh):
             self._slots.start(self._executors[name], fresh[name])
 
-    def _claims_for(
-        self, grant: Grant, result: ClaimResult | None, began: float
+    def _to_start(
+        self, queues: QueueSet, grant: Grant, result: ClaimResult | None, began: float
     ) -> list[SlotClaim]:
-        """The claims that are to start. There is no `result` if a chunk was claimed ahead."""
+        """The claims for the grant's slots. There is no `result` if a chunk was claimed ahead."""
         name, executor = grant.queue, self._executors[grant.queue]
         if result is None:
             if not grant.slots:
                 return []
-            result, claim = self._ahead.pop(name)
+            result, claim = queues.ahead.pop(name)
             self._dispatcher.claimed(grant, result, began)
             return [claim]
-        self._resume_points[name] = result.resume_point
+        queues.resume_points[name] = result.resume_point
         shares = self._dispatcher.claimed(grant, result, began) if grant.slots else [result.items]
         context = self._dispatcher.budget_end(name), self._slot_table, self._health
         calls = filter(None, map(executor.calls_for, shares))
         claims = [SlotClaim(executor.queue, result, each, *context) for each in calls]
-        self._claims |= dict.fromkeys(claims, False)
+        queues.claims |= dict.fromkeys(claims, False)
         if claims and not grant.slots:
-            self._ahead[name] = result, claims.pop()
+            queues.ahead[name] = result, claims.pop()
         return claims
 
-    def _give_back_ahead(self, name: str) -> None:
-        if name in self._ahead:
-            _, claim = self._ahead.pop(name)
-            claim.finish()
-            self._claims[claim] = True
-
-    def _request(self, grant: Grant) -> ClaimRequest:
+    def _request(self, queues: QueueSet, grant: Grant) -> ClaimRequest:
         executor = self._executors[grant.queue]
         here, options = running_here(executor.queue), executor.queue.options
         limits = options.limits
         if limits.concurrency and (unleased := sum(claim.is_unleased for claim in here)):
             limits = limits._replace(concurrency=limits.concurrency - unleased)
-        postponed = (each for queues in self._queue_sets for each in queues.postponed)
-        finished = [
-            item.id for each in postponed if each.queue.name == grant.queue for item in each.items
-        ]
+        running = (claim.running_ids for claim in here)
         return ClaimRequest(
             grant.queue,
             grant.limit,
@@ -321,22 +265,20 @@ class Runner:
             max_wait=options.max_wait if self._forever else 0,
             batch=executor.batch,
             suspects=grant.suspects,
-            running=frozenset(finished).union(*(claim.running_ids for claim in here)),
+            running=frozenset(chain(queues.postponed_ids(grant.queue), *running)),
             item_id=executor.item_id,
             starts_turn=grant.starts_turn,
-            resume_point=self._resume_points.get(grant.queue),
+            resume_point=queues.resume_points.get(grant.queue),
             keep=options.keep,
         )
 
-    def _after_recording(
+    def _note_written(
         self,
+        queues: QueueSet,
         due: dict[SlotClaim, PendingWrites],
-        writes: list[PendingWrites],
-        recording: Recording,
-        recorded: list[Recorded],
+        renewals: dict[int, Recorded],
         began: float,
     ) -> None:
-        renewals = recording.renewals(recorded)
         for claim, pending in due.items():
             renewal = renewals[pending.running[0].id] if pending.running else Recorded(0)
             renewed_at = began if renewal.applied else None
@@ -345,8 +287,9 @@ class Runner:
             if returned := returned + pending.outcomes.count(NOT_STARTED):
                 self._dispatcher.returned(pending.queue.name, returned)
             if pending.is_final:
-                del self._claims[claim]
-        report = recording.report(recorded, self._executors)
+                del queues.claims[claim]
+
+    def _count(self, writes: list[PendingWrites], report: Report) -> None:
         for pending in writes:
             self._orphans.pop(name := pending.queue.name, None)
             started = len(pending.items) - pending.outcomes.count(NOT_STARTED)
@@ -355,16 +298,8 @@ class Runner:
         self._report.add(report)
         self._send(report)
 
-    def _separate(self, queues: _QueueSet, names: set[str]) -> None:
-        """The backend refused a statement for one of these queues, so each goes on by itself."""
-        for name in names:
-            del queues.names[name]
-            self._queue_sets.append(own := self._new_queue_set(queues.backend, [name]))
-            own.postponed = [each for each in queues.postponed if each.queue.name == name]
-        queues.postponed = [each for each in queues.postponed if each.queue.name not in names]
-
     @contextmanager
-    def _handling_outage(self, queues: _QueueSet, *, writing: bool) -> Iterator[None]:
+    def _handling_outage(self, queues: QueueSet, *, writing: bool) -> Iterator[None]:
         """Keep outcomes until the backend is back. A run with an end soon gives it up instead."""
         began = monotonic()
         try:
@@ -372,12 +307,9 @@ class Runner:
         except DatabaseError as error:
             shared = any(other.backend is not queues.backend for other in self._queue_sets)
             queues.outage.extend(error, began, writing=writing, shared=shared)
-            for name in queues.names.keys() & self._ahead.keys():
-                self._give_back_ahead(name)
-            claims = [claim for claim in self._claims if claim.queue.name in queues.names]
-            is_ending = not self._forever or self._slot_table.closed
-            gives_up = is_ending and queues.outage.is_too_long(has_outcomes=bool(claims))
-            running = [claim for claim in claims if not self._claims[claim]]
+            queues.give_back_ahead(queues.names)
+            is_ending, running = not self._forever or self._slot_table.closed, queues.running
+            gives_up = is_ending and queues.outage.is_too_long(has_outcomes=bool(queues.claims))
             for claim in running if not isinstance(error, DatabaseBusy) else ():
                 if gives_up or monotonic() > claim.lapses_at:
                     claim.abort_transaction()
@@ -386,14 +318,14 @@ class Runner:
             if gives_up:
                 self._error = self._error or error
                 self._queue_sets.remove(queues)
-                self._claims = {c: ended for c, ended in self._claims.items() if c not in claims}
                 self._orphans = {n: o for n, o in self._orphans.items() if n not in queues.names}
                 self._unsent.discard(Milestone.RECOVERED)
 
-    def _running(self) -> list[SlotClaim]:
-        return [claim for claim, has_finished in self._claims.items() if not has_finished]
+    def _claims(self) -> list[SlotClaim]:
+        """Any thread may call this."""
+        return [claim for queues in list(self._queue_sets) for claim in list(queues.claims)]
 
-    def _reachable(self) -> list[_QueueSet]:
+    def _reachable(self) -> list[QueueSet]:
         return [queues for queues in self._queue_sets if queues.outage.retry_at <= monotonic()]
 
     def _reached(self, milestone: Milestone, is_reached: bool) -> None:
@@ -402,7 +334,7 @@ class Runner:
             self._send(milestone)
 
     def _is_over(self) -> bool:
-        if self._claims or self._orphans:
+        if self._claims() or self._orphans:
             return False
         if locked := sum(
             len(each.items) for queues in self._queue_sets for each in queues.postponed
@@ -431,12 +363,7 @@ class Runner:
         return False
 
     def _idle_time(self) -> float:
-        moments = [self._dispatcher.changes_at()]
-        for queues in self._queue_sets:
-            own = (item for item in self._claims.items() if item[0].queue.name in queues.names)
-            write_at = min((0 if ended else claim.write_at for claim, ended in own), default=inf)
-            write_at = min(write_at, queues.retry_locked_at if queues.postponed else inf)
-            moments.append(max(queues.outage.retry_at, min(write_at, queues.poller.due_at)))
+        moments = [self._dispatcher.changes_at(), *(queues.due_at for queues in self._queue_sets)]
         return max(0, min(min(moments) - monotonic(), _LONGEST_SLEEP))
 
     def _wait(self, timeout: float) -> None:
