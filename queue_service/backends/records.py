@@ -317,15 +317,9 @@ class StoredItem(NamedTuple):
     #: Of a leased item: the process that has it, if that is known, and whether it was cancelled.
     runner: str | None = None
     cancelling: bool = False
-
-    @property
-    def since(self) -> int:
-        """When it ended or, if it has not, when it was enqueued, replaced or retried by hand."""
-        if self.due is None and not (self.state == "failed" and self.errors):
-            return 0  # Its backend only estimates the moment, and differently each time.
-        if self.state not in QUEUED_STATES:
-            return self.moment
-        return self.due if self.due and self.errors and not self.attempts else self.created
+    #: When it ended or, if it has not, when it was enqueued, replaced or retried by hand. It is 0
+    #: if the backend does not know.
+    since: int = 0
 
 
 class Found(NamedTuple):
@@ -338,7 +332,8 @@ class Found(NamedTuple):
 
     @classmethod
     def of(cls, item: StoredItem) -> "Found":
-        return cls(item.id, item.queue, item.state, item.since)
+        since = item.since or (item.errors[-1].moment if item.errors else 0)
+        return cls(item.id, item.queue, item.state, since)
 
 
 class Filter(NamedTuple):

@@ -87,6 +87,18 @@ def test_a_queued_item_that_was_replaced_or_has_started_is_not_deleted(queue, op
 
 
 @sqlite
+def test_cancelling_all_matches_spares_a_failure_that_was_retried_since(queue, operator, advance):
+    retried = failed_item(queue, "acme")
+    queue.create_items(["acme"] * 2, delay=600)
+    page = operator.visit("/search?q=acme")
+    advance(1)
+    queue.retry_failed()
+    queue.claim_item()
+    operator.press(operator.press(page, "Cancel all 2"), "Cancel 2 items")
+    assert (queue.stats().cancelled, queue.get_item(retried).cancelling) == (2, False)
+
+
+@sqlite
 def test_a_second_retry_is_no_error(queue, operator):
     item_id = failed_item(queue)
     page = operator.visit(f"/items/{item_id}")

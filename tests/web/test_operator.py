@@ -211,6 +211,7 @@ def test_ticks_stay_on_their_items_after_going_back(queue, browser, visit):
     wait_for_words(browser, "Nothing is left to delete")
 
 
+@only_standalone
 def test_a_whole_page_is_selected_and_deleted_by_keyboard(queue, browser, visit):
     ids = [queue.create_item(n) for n in range(52)]
     visit("/queue?name=q")

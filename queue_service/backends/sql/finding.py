@@ -10,7 +10,7 @@ from heapq import merge
 from itertools import groupby, islice, product
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, Table, bindparam, case, func, or_, select, true
+from sqlalchemy import ColumnElement, Select, Table, bindparam, func, or_, select, true
 from sqlalchemy import literal_column as literal
 
 from queue_service.backends.records import (
@@ -33,7 +33,7 @@ from queue_service.backends.sql.expressions import (
     using_index,
 )
 from queue_service.backends.sql.failures import read_errors
-from queue_service.backends.sql.listings import IS_IN_STATE, STATE_OF
+from queue_service.backends.sql.listings import IS_IN_STATE, SINCE, STATE_OF
 from queue_service.backends.sql.tables import ended, failures, items
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.storage.columns import Bytes
@@ -58,13 +58,6 @@ _NEXT_QUEUE = using_index(
     items,
     _QUEUE_INDEXES[items],
 )
-_WAS_RETRIED = (items.c.attempts == literal("0")) & items.c.errors.is_not(None)
-#: See `StoredItem.since`.
-_SINCE = {
-    items: case((_WAS_RETRIED, items.c.due), else_=items.c.created),
-    failures: failures.c.failed,
-    ended: ended.c.ended,
-}
 
 
 class _Shape(NamedTuple):
@@ -191,7 +184,7 @@ def _query(shape: _Shape) -> Select[Any]:
     # As expressions, the queue and the id cannot draw the planner to an index that we do not want.
     queue = c.queue if shape.index_name == _QUEUE_INDEXES[table] else c.queue.concat("")
     order = c.id + literal("0") if shape.index_name else c.id
-    query = select(c.id, c.queue, STATE_OF[table], _SINCE[table])
+    query = select(c.id, c.queue, STATE_OF[table], SINCE[table])
     query = query.where(order < number("before"), _in_states(table, shape.states))
     query = query.where(*(c[name] == bindparam(name) for name in shape.exact))
     if "group_hash" in shape.exact:  # MySQL has no index by group, but has the group's backlog.

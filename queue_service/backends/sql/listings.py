@@ -57,6 +57,12 @@ STATE_OF = {
     failures: literal_column("'failed'"),
     ended: _names({name: _e.state == literal_column(str(n)) for n, name in enumerate(KEPT_STATES)}),
 }
+#: See `StoredItem.since`. A failed item that is retried keeps its errors, and gets a new position.
+SINCE = {
+    items: case((_i.errors.is_(None), _i.created), else_=_i.position),
+    failures: _f.failed,
+    ended: _e.ended,
+}
 
 
 def _cut(column: Any) -> Any:
@@ -70,7 +76,7 @@ def _stored(table: Table, moment: Any, **others: Any) -> Select[Any]:
     return select(
         *(c.id, c.queue, STATE_OF[table], -c.precedence, c.attempts, c.item_key, c.created, moment),
         *(func.length(c.data), _cut(c.data), as_bytes(c.errors), c.due, c.item_group),
-        *(as_bytes(c.progress), *(others.get(name, null()) for name in optional)),
+        *(as_bytes(c.progress), *(others.get(name, null()) for name in optional), SINCE[table]),
     ).where(among(c.id, "ids"))
 
 
@@ -159,8 +165,8 @@ def fetch(tx: Transaction, ids: list[int], cut: int | None) -> list[StoredItem]:
 
 
 def _stored_item(*row: Any) -> StoredItem:
-    *start, payload, errors, due, group, progress, deadline, stored_series = row[:-4]
-    result, result_size, runner, mark = row[-4:]
+    *start, payload, errors, due, group, progress, deadline, stored_series = row[:-5]
+    result, result_size, runner, mark, since = row[-5:]
     each = series.read(stored_series)
     return StoredItem._make(
         [
@@ -169,6 +175,6 @@ def _stored_item(*row: Any) -> StoredItem:
             progress and tuple(msgspec.json.decode(progress)),
             *(result and bytes(result), result_size or 0),
             runner and bytes(runner).decode(errors="replace"),
-            mark == Mark.CANCELLED,
+            *(mark == Mark.CANCELLED, since),
         ]
     )
