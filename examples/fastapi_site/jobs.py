@@ -8,7 +8,7 @@ from models import FOLDER, Member, engine
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from queue_service import Context, CsvRows, Item, QueueService
+from queue_service import Context, CsvRows, Fail, Item, QueueService
 
 service = QueueService(engine)
 
@@ -39,6 +39,10 @@ async def check_expiry(member_id: int, session: AsyncSession) -> None:
 @service.operation
 async def import_members(context: Context, session: AsyncSession, path: Path) -> None:
     def add_member(row: dict[str, str]) -> None:
-        session.add(Member(email=row["email"], paid_until=date.fromisoformat(row["paid_until"])))
+        try:
+            paid_until = date.fromisoformat(row["paid_until"])
+        except ValueError:
+            raise Fail("Write paid_until like 2027-12-31.") from None
+        session.add(Member(email=row["email"], paid_until=paid_until))
 
     await context.aeach(CsvRows(path, columns=["email", "paid_until"]), add_member, max_errors=100)

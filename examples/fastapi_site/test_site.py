@@ -54,7 +54,7 @@ def test_only_a_sign_up_that_is_stored_gets_a_mail(client, queues):
 
 
 def test_the_progress_page_imports_the_good_rows_and_names_the_bad_one(client):
-    assert "Row 4" in import_file(client)
+    assert "Row 4:</b> Write paid_until like" in import_file(client)
     assert client.get("/").text.count("active") == 2
 
 

@@ -8,7 +8,7 @@ from flask import current_app
 from models import Member
 from sqlalchemy.orm import Session
 
-from queue_service import Context, CsvRows, Item
+from queue_service import Context, CsvRows, Fail, Item
 
 
 @service.task
@@ -37,7 +37,10 @@ def check_expiry(member_id: int, session: Session) -> None:
 @service.operation
 def import_members(context: Context, path: Path) -> None:
     def add_member(row: dict[str, str]) -> None:
-        paid_until = date.fromisoformat(row["paid_until"])
+        try:
+            paid_until = date.fromisoformat(row["paid_until"])
+        except ValueError:
+            raise Fail("Write paid_until like 2027-12-31.") from None
         db.session.add(Member(email=row["email"], paid_until=paid_until))
 
     context.each(CsvRows(path, columns=["email", "paid_until"]), add_member, max_errors=100)
