@@ -407,3 +407,20 @@ def test_what_cannot_have_an_async_transaction_is_refused_when_it_is_declared(se
     monkeypatch.setattr(greenlets, "find_spec", lambda name: None)
     with pytest.raises(SetupError, match=r"\[asyncio\]"):
         service.task(as_data)
+
+
+def test_a_batch_fans_out_to_an_async_chunk_worker_whose_writes_commit_once(service, entries):
+    @service.worker("q", chunk_size=8, max_attempts=1)
+    async def credit(numbers: list[int], session):
+        session.add_all(Entry(n=n) for n in numbers)
+        await session.flush()
+        assert 5 not in numbers
+
+    @service.operation
+    async def spread(context):
+        await context.afan_out(range(20), credit, max_errors=1)
+
+    batch_id = service.batch("Round").add_operation(spread).start()
+    assert service.process_batch(batch_id, None).success
+    assert [error.row for error in service.batch_errors(batch_id)] == [5]
+    assert entries() == [n for n in range(20) if n != 5]
