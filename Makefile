@@ -17,7 +17,7 @@ demo: .venv/has-core
 	@$(BIN)/python examples/subscriptions/demo.py $(ARGS)
 
 # Four at once even on two cores, because many tests only wait on a process.
-test: .venv/has-test
+test: .venv/has-test .venv/has-django6-test
 	$(BIN)/python -m pytest -n 4 $(ARGS)
 
 lint: .venv/has-lint
@@ -26,7 +26,7 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/has-benchmark
+benchmark: .venv/has-benchmark .venv/has-django6-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/has-test
@@ -45,6 +45,15 @@ neighbours:
 .venv/has-core: pyproject.toml .venv/has-pip
 	$(INSTALL) --editable .
 	@touch $@
+
+# Django 6 needs Python 3.12, so it gets an environment of its own. Without one, it is skipped.
+.venv/has-django6-%: pyproject.toml .venv/has-pip
+	@if python=$$(tests/find_python_for_django6.sh); then \
+	    "$$python" -m venv --without-pip .venv/django6 && \
+	    $(BIN)/python -m pip --python .venv/django6/bin/python install --quiet \
+	        --disable-pip-version-check --editable ".[mysql,postgresql,web]" --group django6-$* && \
+	    touch $@; \
+	else echo "Skipping Django 6, which needs Python 3.12 or later on PATH or in pyenv."; fi
 
 .venv/has-%: pyproject.toml .venv/has-pip
 	$(INSTALL) --editable ".[asyncio,beanstalkd,mysql,postgresql,web,xlsx]" --group $*

@@ -13,6 +13,7 @@ from sqlalchemy import create_engine, text
 
 from queue_service import QueueService
 from queue_service.times import micros
+from tests.support.django import DJANGO_6, NO_DJANGO_6
 from tests.support.servers import DRIVERS, SERVERS, with_driver
 from tests.support.site import Site
 
@@ -32,6 +33,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only(*databases): run on these databases only")
     if MISSING and os.environ.get("QS_TEST_REQUIRE_ALL"):
         raise pytest.UsageError(f"No server program was found for: {', '.join(MISSING)}")
+    if not DJANGO_6 and os.environ.get("QS_TEST_REQUIRE_ALL"):
+        raise pytest.UsageError(f"Nothing is installed for {NO_DJANGO_6}.")
 
 
 def pytest_generate_tests(metafunc):
@@ -46,6 +49,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_terminal_summary(terminalreporter):
+    if not DJANGO_6:
+        terminalreporter.write_line(f"Skipped {NO_DJANGO_6}.")
     for name in MISSING:
         terminalreporter.write_line(f"Skipped {name}: its server program is not installed.")
 

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import inspect
 
 from queue_service import QueueService, SetupError
-from tests.support.django import assert_tests_pass, manage
+from tests.support.django import assert_tests_pass, manage, python_with_django_6
 
 CASES = [f"shop.cases.{name}" for name in ("atomic", "dashboard", "enqueueing", "querysets")]
 
@@ -25,6 +25,12 @@ def test_the_cases_pass_and_leave_the_real_database_alone(url, engine, tmp_path)
 @pytest.mark.only("sqlite")
 def test_the_cases_pass_on_an_in_memory_database(url, tmp_path):
     run_cases(url, CASES, tmp_path, in_memory=True)
+
+
+def test_the_tasks_backend_passes_its_cases(url, tmp_path):
+    # Once is enough to show that the others hold on Django 6 too.
+    cases = ["shop.cases.tasks", *(CASES if url.startswith("postgresql") else ())]
+    run_cases(url, cases, tmp_path, python=python_with_django_6())
 
 
 def test_the_commands_do_their_work_after_migrate(url, engine):

@@ -15,11 +15,12 @@ from sqlalchemy import Engine
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.connection import Mode, OwnConnection, Row
 from queue_service.backends.sql.pool import Pool
-from queue_service.errors import UsageError
+from queue_service.errors import SetupError, UsageError
 
 #: Returns the driver's connection, and whether it is in a transaction that we must not end.
 Lender = Callable[[], tuple[Any, bool]]
 
+_TABLE_NEWER_THAN_SNAPSHOT = 1412
 _numbers = itertools.count()
 
 
@@ -47,6 +48,17 @@ class _BorrowedConnection(OwnConnection):
         self._is_open = self._has_lock = False
         self._fileno = None
         self.cursor = raw.cursor()
+
+    def execute(self, sql: str, parameters: Any = None) -> list[Row]:
+        try:
+            return super().execute(sql, parameters)
+        except Exception as error:
+            if error.args[:1] != (_TABLE_NEWER_THAN_SNAPSHOT,):
+                raise
+            raise SetupError(
+                "MySQL hides our new tables from a transaction that has read before they were made."
+                " Call QueueService(engine).migrate() where your tests make their own tables."
+            ) from None
 
     def begin(self, mode: Mode) -> bool:
         """Even a read gets a savepoint, or its error would end the transaction on PostgreSQL."""

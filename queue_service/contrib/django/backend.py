@@ -53,6 +53,7 @@ class Backend(BaseTaskBackend):
         if earlier != params:  # A test may override the setting.
             for queue in self._queues.values():
                 service.registry.workers.pop(queue.name, None)
+            _served.pop(alias, None)
             self._queues = self._register_workers()
             _served[alias] = params, self._queues
 

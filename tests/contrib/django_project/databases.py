@@ -4,13 +4,17 @@ from sqlalchemy import make_url
 
 
 def database_at(text):
-    """An entry of Django's DATABASES for one of SQLAlchemy's URLs."""
-    url = make_url(text)
-    name = url.get_backend_name()
-    if name == "mysql" and not find_spec("MySQLdb"):  # Django's own driver needs a compiler.
+    if text.startswith("mysql") and not find_spec("MySQLdb"):  # Django's driver needs a compiler.
         import pymysql
 
         pymysql.install_as_MySQLdb()
+    return settings_for(text)
+
+
+def settings_for(text):
+    """An entry of Django's DATABASES for one of SQLAlchemy's URLs."""
+    url = make_url(text)
+    name = url.get_backend_name()
     return {
         "ENGINE": f"django.db.backends.{'sqlite3' if name == 'sqlite' else name}",
         "NAME": url.database,
