@@ -9,6 +9,7 @@ from sqlalchemy import URL, Engine, NullPool, create_engine
 from queue_service.backends.sql import urls
 from queue_service.errors import SetupError
 
+_PSYCOPG_PREPARE_THRESHOLD = 5
 _DRIVERS = {
     "sqlite3": "sqlite+pysqlite",
     "psycopg": "postgresql+psycopg",
@@ -56,6 +57,9 @@ def _connect() -> Any:
     wrapper: Any = connections.create_connection(DEFAULT_DB_ALIAS)
     options = {**wrapper.settings_dict["OPTIONS"]}
     options.pop("pool", None)  # We keep these connections in a pool of our own.
+    if wrapper.Database.__name__ == "psycopg" and not options.get("server_side_binding"):
+        # Django turns this off in case there is a pooler, which we detect. Its cursors ignore it.
+        options.setdefault("prepare_threshold", _PSYCOPG_PREPARE_THRESHOLD)
     wrapper.settings_dict = {**wrapper.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
     try:
         wrapper.connect()
