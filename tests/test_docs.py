@@ -21,6 +21,7 @@ from tests.support.site import BIN
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
+NEW_DJANGO_PROJECT = "django-admin startproject mysite . && django-admin startapp members"
 WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
 
 
@@ -35,6 +36,8 @@ def run(command, folder):
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_on_a_page_run(page, tmp_path):
     script = []
+    if page.name == "django.md":
+        run(["bash", "-euc", NEW_DJANGO_PROJECT], tmp_path)
 
     def run_script():
         if script:
