@@ -68,7 +68,10 @@ class Backend(BaseTaskBackend):
         self.validate_task(task)
         call = Call.of(task, args, kwargs)
         queue = self._queues[task.queue_name if self.queues else DEFAULT_TASK_QUEUE_NAME]
-        item_id = queue.create_item(call, priority=call.priority, at=call.run_after)
+        if call.priority or call.run_after:
+            item_id = queue.create_item(call, priority=call.priority, at=call.run_after)
+        else:  # Checking no options is quicker.
+            item_id = queue.create_item(call)
         result = task_results.enqueued(task, call, self.alias, str(item_id))
         task_enqueued.send(type(self), task_result=result)
         return cast("TaskResult[P, R]", result)

@@ -23,22 +23,26 @@ class FreshConnections:
         self._database = database
 
     def __enter__(self) -> None:
-        self._is_sync = not (self._database.is_borrowed or running_loop())
-        if self._is_sync:
-            _check_before_use()
-        else:
+        if running_loop():
             check_for_async_code(self._database)
 
     def __exit__(self, *_: object) -> None:
-        for each in _idle() if self._is_sync else ():
+        for each in () if self._database.is_borrowed or running_loop() else _idle():
             is_changed = each.autocommit != each.settings_dict["AUTOCOMMIT"]
             if each.errors_occurred or is_changed or getattr(each, "pool", None):
                 each.close()
+            _check_before_use(each)
 
 
 def check_for_async_code(database: Database) -> None:
+    def check() -> None:
+        for each in _idle():
+            _check_before_use(each)
+            if each.errors_occurred and not each.is_usable():  # Django never checks a pooled one.
+                each.close()
+
     if not database.is_borrowed:
-        _on_thread_for_async_code(_check_before_use)
+        _on_thread_for_async_code(check)
 
 
 def close_before_fork() -> None:
@@ -76,8 +80,5 @@ def _idle() -> list[Any]:
     return [each for each in found if each.connection is not None and not each.in_atomic_block]
 
 
-def _check_before_use() -> None:
-    for each in _idle():
-        each.health_check_enabled, each.health_check_done = True, False
-        if each.errors_occurred and not each.is_usable():  # Django never checks a pooled one.
-            each.close()
+def _check_before_use(wrapper: Any) -> None:
+    wrapper.health_check_enabled, wrapper.health_check_done = True, False

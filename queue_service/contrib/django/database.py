@@ -166,7 +166,9 @@ class _DjangoTransaction(CallersTransaction):
         with transaction.mark_for_rollback_on_error(), self._wrapper.cursor() as wrapped:
             wrapped.execute(sql, parameters)
             cursor = wrapped.cursor
-            rows = list(wrapped.fetchall()) if cursor.description else []
+            is_psycopg = self._engine.driver == "psycopg"  # Its description is slow to make.
+            has_rows = cursor.rownumber is not None if is_psycopg else cursor.description
+            rows = list(wrapped.fetchall()) if has_rows else []
             last_id = cursor.lastrowid if self.dialect.has_last_id else None
             return Result(rows, cursor.rowcount, last_id)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from datetime import UTC, datetime, timedelta
+from time import time
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,6 +20,7 @@ from queue_service.contrib.django.task_calls import Call, UnknownTask, as_settin
 from queue_service.errors import ItemFailed, PayloadError
 from queue_service.queues.item import ItemInfo
 from queue_service.queues.results import result_of
+from queue_service.times import SECOND
 
 _NOTE = re.compile(r"\n?Started at (\d[-\d:.T+]+) on (\S+)\.(?: Raised (\S+)\.)?$", re.MULTILINE)
 _STATUSES = {
@@ -47,7 +49,7 @@ class Attempt(NamedTuple):
 
 def now() -> datetime:
     """This host's time, as far on as a test has moved the queue's clock."""
-    return datetime.now(UTC) + timedelta(microseconds=service.database.clock_offset)
+    return datetime.fromtimestamp(time() + service.database.clock_offset / SECOND, UTC)
 
 
 def error_of(kind: type[BaseException], text: str) -> TaskError:
@@ -65,15 +67,18 @@ def build(
     ended: datetime | None = None,
     value: Any = None,
 ) -> TaskResult[..., Any]:
-    # An attempt's start is on its host's clock, and the other moments are on the database's.
-    starts = [min(max(each.started, created), ended or each.started) for each in attempts]
+    def start_of(attempt: Attempt) -> datetime | None:
+        """It is on its host's clock, and the other moments are on the database's."""
+        return as_setting(max(created, min(attempt.started, ended or attempt.started)))
+
+    started = start_of(attempts[0]) if attempts else None
     result = TaskResult(
         task=task,
         id=result_id,
         status=status,
         enqueued_at=as_setting(created),
-        started_at=as_setting(max(starts[0], created)) if starts else None,
-        last_attempted_at=as_setting(max(starts[-1], created)) if starts else None,
+        started_at=started,
+        last_attempted_at=start_of(attempts[-1]) if len(attempts) > 1 else started,
         finished_at=as_setting(ended),
         args=call.args,
         kwargs=call.kwargs,
