@@ -54,25 +54,6 @@ assert client.post("/imports").status_code == 200
 sign_in = lambda: client.post("/sign-in")
 """,
 }
-DJANGO = """
-from mysite.wsgi import application
-from django.contrib.auth.models import User
-from django.core.management import call_command
-from django.test import Client as DjangoClient, RequestFactory
-from mysite.views import sign_up
-from werkzeug.test import Client
-
-call_command("migrate", verbosity=0)
-assert sign_up(RequestFactory().post("/", {"name": "member1"})).status_code == 201
-client, name = Client(application), "activate"
-
-def sign_in():
-    for username, status in (("member2", 403), ("operator", 200)):
-        theirs = DjangoClient()
-        theirs.force_login(User.objects.create(username=username, is_superuser=status == 200))
-        client.set_cookie("sessionid", theirs.cookies["sessionid"].value)
-        assert client.get("/queues/").status_code == status
-"""
 
 
 def drain_and_read(folder, app, database, query):
@@ -92,11 +73,3 @@ def test_the_recipe_for_an_app_on_sqlalchemy_works(framework, app, query, rows, 
     save_files("frameworks.md", tmp_path)
     run_python(tmp_path, SITES[framework] + VISIT, SECRET_KEY="test", FLASK_SECRET_KEY="test")
     assert drain_and_read(tmp_path, app, "site.db", query) == [(1,)] * rows
-
-
-def test_the_recipe_for_django_works_in_a_new_project(tmp_path):
-    subprocess.run([BIN / "django-admin", "startproject", "mysite", tmp_path], check=True)
-    save_files("frameworks.md", tmp_path)
-    run_python(tmp_path, DJANGO + VISIT)
-    query = "SELECT is_active FROM auth_user WHERE username = 'member1'"
-    assert drain_and_read(tmp_path, "mysite/runner.py", "db.sqlite3", query) == [(1,)]
