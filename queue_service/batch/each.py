@@ -88,7 +88,7 @@ class RowLoop:
         # What an operation does before `each`, such as building a list, it does in every step.
         target = _TARGET if transaction.begun else max(_TARGET, min(monotonic() - self.began, 1))
         blocks = StoredBlocks(self.database, self.record)
-        context = ReadContext(Path(os.fsdecode(at.folder)), lambda: self.savepoints.session, blocks)
+        context = ReadContext(Path(os.fsdecode(at.folder)), lambda: transaction.session, blocks)
         self._cursor = cursor = copy(at.rows) or _first_cursor(source, context)
         self._errors: list[bytes] = []
         self._failure: str | None = None
@@ -163,7 +163,7 @@ class RowLoop:
             if self._time_spent() >= time_limit:
                 break
         try:
-            savepoints.flush()
+            savepoints.transaction.flush()
         except Exception as error:
             self._raise_unless_row_error(error)
             if replay:
@@ -174,7 +174,7 @@ class RowLoop:
     def _search(self, page: Page, commit_error: Exception) -> Exception | Replay:
         """Return a replay without the rows that broke the commit, or its error if none did."""
         savepoints = self.savepoints
-        savepoints.flush()
+        savepoints.transaction.flush()
         check = savepoints.deferred_check()
 
         def attempt(indexes: list[int]) -> Exception | None:
@@ -184,7 +184,7 @@ class RowLoop:
                 with savepoints.all_or_nothing():
                     for index in indexes:
                         self._call(page.rows[index])
-                    savepoints.flush()
+                    savepoints.transaction.flush()
                     check()
             except Exception as error:
                 self._raise_unless_row_error(error)

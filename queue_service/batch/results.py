@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -18,12 +18,9 @@ _PAGE = 1000
 def read(database: Database, entries: StoredList, places: range, kind: Any = Any) -> Iterator[Any]:
     """Yield the entries at these places, a page at a time."""
     decode = msgspec.json.Decoder(kind).decode
-
-    def page(start: int) -> list[bytes]:
-        return database.read(lambda tx: entries.read(tx, start, min(start + _PAGE, places.stop)))
-
     for start in places[::_PAGE]:
-        yield from map(decode, page(start))
+        page = partial(entries.read, start=start, stop=min(start + _PAGE, places.stop))
+        yield from map(decode, database.read(page))
 
 
 class Results(Sequence[Any]):

@@ -108,10 +108,8 @@ class _App:
         return executors
 
     def run(self, options: RunOptions, supervision: Supervision) -> None:
-        try:
-            self.locator.service(needs_app=True).runs.run(self.plan, options, supervision)
-        finally:
-            self.locator.close()
+        with self.locator.service(needs_app=True) as service:
+            service.runs.run(self.plan, options, supervision)
 
 
 def _supervise(

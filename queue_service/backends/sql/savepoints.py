@@ -23,10 +23,6 @@ class Savepoints:
         self.transaction = transaction
 
     @property
-    def session(self) -> Session:
-        return self.transaction.session
-
-    @property
     def _session(self) -> Session | None:
         return self.transaction.used_session
 
@@ -45,9 +41,6 @@ class Savepoints:
         if self._inner is None and self._session is not None:
             self._inner = self._session.get_transaction()
         return not (self._outer.is_active and (self._inner is None or self._inner.is_active))
-
-    def flush(self) -> None:
-        self.transaction.flush()
 
     def keep(self) -> None:
         if not self.in_use:

@@ -42,7 +42,11 @@ _EXAMPLES = (
 def resolve(target: Target) -> tuple[Engine, Dialect]:
     if isinstance(target, Resolved):
         return target
-    engine, dialect = _resolve(target)
+    target = getattr(target, "sync_engine", target)
+    if isinstance(target, Engine):
+        engine, dialect = _like_async(target) if target.dialect.is_async else of_engine(target)
+    else:
+        engine, dialect = _from_url(target)
     if isinstance(dialect, SQLite) and dialect.is_in_memory:
         raise SetupError(IN_MEMORY)
     return engine, dialect
@@ -50,15 +54,6 @@ def resolve(target: Target) -> tuple[Engine, Dialect]:
 
 def of_engine(engine: Engine) -> Resolved:
     return Resolved(engine, dialect_of(engine.url)(engine.url, own_engine=False))
-
-
-def _resolve(target: Target) -> tuple[Engine, Dialect]:
-    target = getattr(target, "sync_engine", target)
-    if not isinstance(target, Engine):
-        return _from_url(target)
-    if target.dialect.is_async:
-        return _like_async(target)
-    return of_engine(target)
 
 
 def _like_async(theirs: Engine) -> tuple[Engine, Dialect]:
