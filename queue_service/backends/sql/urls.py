@@ -128,8 +128,9 @@ def _create_engine(url: URL, dialect: Dialect, **options: Any) -> Engine:
         connect_args = {key: defaults[key] for key in defaults if key not in url.query}
         return create_engine(url, connect_args=connect_args, **options)
     except ImportError as error:
-        ours = url.get_driver_name() == dialect.default_driver.partition("+")[2]
-        remedy = f"queue-service with its [{dialect.extra}] extra" if ours else "it"
+        extra, _, our_driver = dialect.default_driver.partition("+")
+        is_ours = url.get_driver_name() == our_driver
+        remedy = f"queue-service with its [{extra}] extra" if is_ours else "it"
         raise SetupError(
             f"The driver for {display(url)} is missing ({error}). Install {remedy}."
         ) from None

@@ -32,7 +32,6 @@ class Dialect(ABC):
     """One instance serves one database. The defaults are those of a server."""
 
     default_driver: ClassVar[str]
-    extra: ClassVar[str] = ""
     single_writer: ClassVar[bool] = False
     #: Whether checking a unique index can lock the entries around it.
     locks_gaps: ClassVar[bool] = False

@@ -53,7 +53,6 @@ _RUNS_OTHERS = ("call", "execute", "begin", "if")
 
 class MySQL(Dialect):
     default_driver = "mysql+pymysql"
-    extra = "mysql"
     locks_gaps = True
     poll_interval = 0.1
     identity = "SELECT DATABASE(), @@hostname, @@port, @@datadir"

@@ -60,7 +60,6 @@ _RESET = (
 
 class PostgreSQL(Dialect):
     default_driver = "postgresql+psycopg"
-    extra = "postgresql"
     has_last_id = False
     has_writable_cte = True
     poll_interval = 0.25
