@@ -36,7 +36,7 @@ from queue_service.queues.manual_lease import ManualLease
 from queue_service.queues.names import check_integer, check_key
 from queue_service.queues.payloads import Codec
 from queue_service.queues.results import pauses, result_of
-from queue_service.queues.spool import Spool
+from queue_service.queues.spool import Spool, in_pieces
 from queue_service.times import Duration, from_stamp, micros, seconds
 from queue_service.tracebacks import storable
 
@@ -116,7 +116,8 @@ class Queue(Generic[T]):
     def create_items(self, items: Iterable[T], **options: Unpack[ItemsOptions[T]]) -> int:
         """Add all of `items` or none, and return how many were not merged by their key."""
         (backend, placement), connection = self._check(options), options.get("connection")
-        with Spool(items, self.codec, options.get("key"), options.get("group"), placement) as new:
+        pieces = in_pieces(items, self.codec, options.get("key"), options.get("group"), placement)
+        with Spool(pieces) as new:
             if new.has_ungrouped and self.is_ordered:
                 raise self._needs_group()
             return backend.add(self.name, new, placement, connection).number if new else 0

@@ -23,25 +23,8 @@ _IN_MEMORY = 8 * 2**20
 
 
 class Spool:
-    def __init__(
-        self,
-        items: Iterable[Any],
-        codec: Codec,
-        key: KeyFunction | None,
-        group: KeyFunction | None,
-        placement: Placement,
-    ) -> None:
-        if isinstance(items, str | bytes | bytearray | Mapping) or not _is_iterable(items):
-            raise UsageError(
-                f"items is a {type(items).__name__}: give a list or another iterable of payloads,"
-                " or call create_item for one."
-            )
-        for name, given in (("key", key), ("group", group)):
-            if given is not None and not callable(given):
-                raise UsageError(
-                    f"{name} is {given!r}: for many items, give a function of the item."
-                )
-        self._pieces = _pieces(iter(items), codec, key, group, placement)
+    def __init__(self, pieces: Iterator[NewItems]) -> None:
+        self._pieces = pieces
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._lengths: list[int] = []
         #: Whether any of the items has no group.
@@ -84,13 +67,21 @@ def _is_iterable(items: Any) -> bool:
     return hasattr(items, "__iter__") or hasattr(items, "__getitem__")
 
 
-def _pieces(
-    items: Iterator[Any],
+def in_pieces(
+    items: Iterable[Any],
     codec: Codec,
     key: KeyFunction | None,
     group: KeyFunction | None,
     placement: Placement,
 ) -> Iterator[NewItems]:
+    if isinstance(items, str | bytes | bytearray | Mapping) or not _is_iterable(items):
+        raise UsageError(
+            f"items is a {type(items).__name__}: give a list or another iterable of payloads,"
+            " or call create_item for one."
+        )
+    for name, given in (("key", key), ("group", group)):
+        if given is not None and not callable(given):
+            raise UsageError(f"{name} is {given!r}: for many items, give a function of the item.")
     payloads: list[bytes] = []
     named: list[tuple[str | None, str | None, bytes]] = []
     size = 0
