@@ -1,13 +1,12 @@
 """Batches, their lists, and updates. Whoever changes a running batch locks its item first."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from sqlalchemy import bindparam, case, delete, select
 
 from queue_service.backends.records import ADD_BYTES, ADD_ITEMS, RESERVED
-from queue_service.backends.sql import failures, finish, unfinished
+from queue_service.backends.sql import failures, finish, keys, unfinished
 from queue_service.backends.sql.database import RUNNER_TIMEOUT, Database
 from queue_service.backends.sql.expressions import (
     NOW,
@@ -118,10 +117,10 @@ class StoredList(NamedTuple):
 
     def add_to_set(self, tx: Transaction, entries: Sequence[bytes]) -> None:
         """Use the list as a set of short entries, each of which is placed by its digest."""
-        self._insert(tx, list(map(_digest, entries)), entries)
+        self._insert(tx, list(map(keys.digest, entries)), entries)
 
     def find_in_set(self, tx: Transaction, entries: Sequence[bytes]) -> set[bytes]:
-        places = list(map(_digest, entries))
+        places = list(map(keys.digest, entries))
         found = tx.column(_AMONG, batch=self.batch_id, list=self.number, places=places)
         return set(map(bytes, found))
 
@@ -215,7 +214,3 @@ def lock_update(tx: Transaction, name: str) -> tuple[int, int]:
 
 def save_update(tx: Transaction, name: str, *, applied: int = 0, batch_id: int = 0) -> None:
     tx.run(_SAVE_UPDATE, name=name, applied=applied, batch_id=batch_id)
-
-
-def _digest(entry: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(entry, digest_size=8).digest(), signed=True)

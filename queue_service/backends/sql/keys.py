@@ -81,7 +81,7 @@ def lock(tx: Transaction, queue: str, keys: list[str]) -> None:
     """On MySQL, wait for other transactions that use these keys. Then any uncommitted twin is ours,
     so it is safe to look for twins past the caller's snapshot, which may be old."""
     if tx.dialect.locks_gaps:
-        digests = sorted(_digest(queue, key) for key in keys)
+        digests = sorted(digest(f"{queue}\0{key}".encode()) for key in keys)
         tx.load(key_locks, {"used": tx.now()}, {"digest": digests}, merge=True)
 
 
@@ -89,6 +89,6 @@ def look_up(tx: Transaction, query: Select[Any], **values: Any) -> list[int]:
     return tx.read_uncommitted(lambda latest: latest.column(query, **values))
 
 
-def _digest(queue: str, key: str) -> int:
-    digest = hashlib.blake2b(f"{queue}\0{key}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, signed=True)
+def digest(data: bytes) -> int:
+    """A hash that fits in a BIGINT column."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), signed=True)
