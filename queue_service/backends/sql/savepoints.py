@@ -15,7 +15,7 @@ from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
 from queue_service.errors import DatabaseError
 
 if TYPE_CHECKING:
-    from sqlalchemy.orm import Session, SessionTransaction
+    from sqlalchemy.orm import SessionTransaction
 
 
 class Savepoints:
@@ -23,13 +23,10 @@ class Savepoints:
         self.transaction = transaction
 
     @property
-    def _session(self) -> Session | None:
-        return self.transaction.used_session
-
-    @property
     def in_use(self) -> bool:
         """Whether anything was sent, or may wait in the session to be."""
-        return self.transaction.begun or bool(self._session and self._session.in_transaction())
+        session = self.transaction.used_session
+        return self.transaction.begun or bool(session and session.in_transaction())
 
     def watch(self) -> None:
         connection = self.transaction.connection
@@ -38,14 +35,14 @@ class Savepoints:
 
     def were_moved(self) -> bool:
         """Whether the user has committed or rolled back since `watch`. Ask after each row."""
-        if self._inner is None and self._session is not None:
-            self._inner = self._session.get_transaction()
+        if self._inner is None and (session := self.transaction.used_session):
+            self._inner = session.get_transaction()
         return not (self._outer.is_active and (self._inner is None or self._inner.is_active))
 
     def keep(self) -> None:
         if not self.in_use:
             return
-        if session := self._session:
+        if session := self.transaction.used_session:
             # Expiring every object after every row would load each of them again.
             expire, session.expire_on_commit = session.expire_on_commit, False
             try:
@@ -70,8 +67,8 @@ class Savepoints:
             raise
 
     def undo(self) -> None:
-        if self._session:
-            self._session.rollback()
+        if session := self.transaction.used_session:
+            session.rollback()
         self.transaction.connection.rollback()
         self.transaction.rollback()  # SQLAlchemy sends none after a commit that failed.
         self.watch()
