@@ -66,6 +66,7 @@ class Schedule:
 
     def latest(self, after: datetime, until: datetime) -> datetime | None:
         """The last tick that is later than `after` and no later than `until`."""
+        # cronsim's reverse=True would miss a tick in the repeated hour of a clock change.
         after, until, span = after.astimezone(UTC), until.astimezone(UTC), timedelta(minutes=1)
         while True:  # look back ever further, so that a long downtime costs few steps
             start, found = max(after, until - span), None

@@ -97,7 +97,7 @@ def _frames(error: BaseException) -> str:
 
 
 def _message(error: BaseException, values: list[str]) -> str:
-    """It may quote another error, so the values of all related ones are looked for."""
+    """A message may quote another error's, so the `values` of all related errors are hidden."""
     kind = type(error)
     text = _attempt(lambda: f"{kind.__module__}.{kind.__qualname__}", "Exception")
     text = text.removeprefix("builtins.").removeprefix("__main__.")
@@ -114,7 +114,7 @@ def _quoted_values(error: Any) -> list[str]:
     if not (is_wrapped or _attempt(lambda: type(error).__module__, "") == "django.db.utils"):
         return []
     quoted = _QUOTED_VALUES.findall(_attempt(lambda: f"{error.orig if is_wrapped else error}", ""))
-    # Each as a whole first. A quote of the error may also have only some of its lines.
+    # List each value whole and then line by line, because a message may quote only some lines.
     return [part for one in quoted for part in (one.strip(), *one.splitlines()[:100]) if part]
 
 

@@ -62,7 +62,7 @@ class Operation(Function):
     def arguments(
         self, call: Call, transaction: WorkerTransaction
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Those that follow the context."""
+        """Decode the arguments that the operation gets after its context."""
 
         def decode(parameter: str, stored: msgspec.Raw) -> Any:
             value = self._codecs[parameter].decode(bytes(stored), parameter)

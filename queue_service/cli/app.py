@@ -21,7 +21,7 @@ class Locator:
     app: str | None = None
     database: str | None = None
     chdir: str | None = None
-    #: Whether `app` is only the environment's, so that `--database` goes before it.
+    #: Whether `app` came from the environment, in which case `--database` overrides it.
     app_is_default: bool = False
     #: The services of apps that a framework's own command has imported already, by name.
     loaded: dict[str, QueueService] = field(default_factory=dict)
@@ -112,7 +112,7 @@ def _service_of_flask_app(module: ModuleType, name: str) -> QueueService | None:
 
 
 def _is_service(value: object) -> bool:
-    return issubclass(type(value), QueueService)  # isinstance would wake the app's lazy proxies
+    return issubclass(type(value), QueueService)  # isinstance would evaluate a lazy proxy.
 
 
 def _import(target: str) -> ModuleType:

@@ -69,7 +69,7 @@ class _PlainFormatter(logging.Formatter):
 
 
 def log_to_stderr(level: int) -> None:
-    """Unless the app has set up logging of its own, which then hears from us instead."""
+    """Print our log, unless the app gives the root logger handlers, which then get it instead."""
     logger = logging.getLogger("queue_service")
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))

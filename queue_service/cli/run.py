@@ -132,7 +132,7 @@ def _supervise(
         share = None if limit is None else (limit + len(plans) - 1 - place) // len(plans)
         own = replace(whole, items_limit=share, threads=threads, tasks=tasks)
         restarters.append(Restarter(_App(locator, plan), own, max_memory))
-    gc.freeze()  # children then share these pages, and nobody sweeps them at exit
+    gc.freeze()  # The collector then skips these objects, so children keep sharing their memory.
     supervisor = Supervisor(restarters, grace)
     if whole.forever:
         log.info("Started. SIGTERM or Ctrl-C stops it.")

@@ -41,7 +41,7 @@ class HookStatus:
     duration: timedelta | None
     #: Of the last run, if it failed.
     last_error: str | None
-    #: In the hook's zone. It is in the past if no cron has come by to fire it.
+    #: In the hook's zone. It is in the past if no cron has run since it fell due.
     next_tick: datetime
     #: Whether it runs on each main cron run, so that `next_tick` holds only for a daemon.
     each_run: bool
@@ -93,7 +93,8 @@ class Hook(Executor):
         last = self.last_tick(state, now)
         stored = 0 if self.trigger.starts_anew(state.last_tick, now) else state.last_tick
         tick = now if always else self.trigger.due(last, now)
-        # During a rolling deploy two triggers take turns at being new. Neither may repeat a tick.
+        # During a rolling deploy, each release finds the other's schedule stored and so has no
+        # `last`. It must still not fire a tick that the other has fired.
         if tick is not None and (last is not None or tick > stored):
             self.queue_tick(tx, tick)
         latest = max(tick or last or now, stored)

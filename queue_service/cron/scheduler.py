@@ -1,4 +1,4 @@
-"""APScheduler says when to look for due ticks. The database says whose they are."""
+"""APScheduler decides when to look for due ticks. The database decides which host fires each."""
 
 import logging
 import threading
@@ -53,7 +53,7 @@ def add_jobs(scheduler: Any, jobs: dict[str, Job]) -> None:
             next_run_time=datetime.now(UTC),
             misfire_grace_time=None,  # By default, a call that is a second late is dropped.
             coalesce=True,
-            max_instances=3,  # APScheduler would warn of a second one. It returns at once.
+            max_instances=3,  # An overlapping call returns at once. At 1, APScheduler would warn.
         )
 
 

@@ -46,7 +46,7 @@ class IntervalTrigger:
     def __init__(self, period: float | None) -> None:
         self.each_run, self._period = period is None, max(1, micros(period or 3600))
         self.text = f"every {timedelta(microseconds=self._period)}" if period else "each cron run"
-        # A new period goes on from the last tick, or two releases would keep starting anew.
+        # It omits the period, or two releases with different ones would keep resetting the hook.
         self.fingerprint = "Every" if period else "EachRun"
 
     def due(self, last: int | None, now: int) -> int | None:

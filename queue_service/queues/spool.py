@@ -109,7 +109,7 @@ def _split(payloads: list[bytes], named: list[Any], placement: Placement) -> Ite
         if no_key and (placement.replace or placement.repeat):
             raise UsageError("replace=True and repeat= need a key, but the key function gave None.")
         if not no_key and len(by_key := {row[0]: row for row in rows}) < len(rows):
-            if not placement.replace:  # Of twins, the first is kept, and otherwise the last.
+            if not placement.replace:  # The first item with a key wins. With replace, the last.
                 by_key |= {row[0]: row for row in reversed(rows)}
             rows = list(by_key.values())
         keys, groups, chosen = map(list, zip(*rows, strict=True))

@@ -130,7 +130,8 @@ class Keyset:
         found = {repr(key): row for key, row in self._keyed_rows(session, query)}
         kept = [key for key in keys if repr(key) in found]
         rows = [found[repr(key)] for key in kept]
-        if len(kept) < len(keys) == limit:  # some have just gone, and a short page means the end
+        # Some rows were deleted just now. Fill the page, because a short one would mean the end.
+        if len(kept) < len(keys) == limit:
             more_rows, more_keys = self.page(session, keys[-1], limit - len(kept))
             return rows + more_rows, kept + more_keys
         return rows, kept

@@ -71,7 +71,7 @@ def suspend(tx: Transaction, queue: str, length: int) -> None:
 
 
 def mark_served(tx: Transaction, queue: str, moment: int) -> None:
-    """Not worth waiting for: whoever holds the row is serving the queue too."""
+    """Store when the queue had its turn, unless another runner has the row and is serving it."""
     if tx.rows(_TRY_LOCK, queue=queue):
         # SQLite's clock counts milliseconds, in which several queues may be served.
         tx.run(_SERVE, queue=queue, moment=moment + next(_tiebreaks) % 1000)

@@ -99,7 +99,7 @@ class ChildProcess:
 
     @property
     def crashed(self) -> bool:
-        """Once its process has ended, whether that was neither its own doing nor ours."""
+        """Whether its process ended before its run had finished, without our killing it."""
         return _CAUSES[self.state] is Cause.CRASHED
 
     def takes_items(self, now: float) -> bool:

@@ -63,7 +63,7 @@ class Restarter:
                 child.kill()
 
     def step(self, now: float, endings: Mapping[int, str], *, has_imported: bool) -> None:
-        """`endings` has the processes that have ended. `has_imported` is true of any child."""
+        """`endings` has the ended processes. `has_imported` says that the app has loaded before."""
         for child in self.children.copy():
             child.receive(self.report)
             self.milestones |= child.milestones

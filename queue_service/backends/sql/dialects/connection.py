@@ -98,7 +98,7 @@ class OwnConnection:
                 self.execute("SELECT 1")
             except Exception:
                 return False
-        return not self._poller.poll(0)  # A server that speaks unasked is hanging up.
+        return not self._poller.poll(0)  # Data on an idle socket means that it is being closed.
 
     def check_in(self) -> None:
         self.idle_since = monotonic()

@@ -71,7 +71,7 @@ class MySQL(Dialect):
         own = _Connection(engine, self)
         if getattr(engine.dialect, "is_mariadb", False):
             self.nowait_prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
-        if self.own_engine:  # The pool keeps time from now on. PyMySQL has no public way to say so.
+        if self.own_engine:  # Our pool enforces timeouts. PyMySQL has no public way to drop this.
             own.raw._read_timeout = None
         return own
 

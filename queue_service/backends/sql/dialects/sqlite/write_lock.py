@@ -29,7 +29,7 @@ _STREAKS, _PAUSES = (0.126, 0.226), (0.027, 0.052, 0.102)
 _STREAK, _PLANNED_STREAK = 0.1, 0.118
 #: A write or a wait of this many seconds may have kept someone from renewing a lease.
 _STALL = 0.5
-#: Those who were shut out need so many seconds to get the lock.
+#: After such a stall, the writers that were waiting need so many seconds to get the lock.
 _RECOVERY = 0.25
 
 
