@@ -11,9 +11,9 @@ from sqlalchemy import NullPool, create_engine
 
 from benchmarks.harness import Bench, expect, scenario
 from benchmarks.results import Result
-from tests.support.django import DJANGO_6
 from tests.support.waiting import wait_until
 
+_PYTHON = Path(__file__).parents[1] / ".venv/django6/bin/python"
 _SITE = Path(__file__).parent / "apps/django_site.py"
 _WAITING = {"ours": "qs_items", "django-tasks-db": "django_tasks_database_dbtaskresult"}
 _KEPT = {"ours": "qs_results", "dj-queue": "dj_queue_jobs WHERE return_value IS NOT NULL"}
@@ -24,7 +24,7 @@ def django_tasks(bench: Bench) -> Iterator[Result]:
     """Enqueueing and draining through django.tasks on PostgreSQL, with results kept."""
     if "postgresql" not in bench.databases:
         return
-    if not DJANGO_6:
+    if not _PYTHON.exists():
         raise RuntimeError("This needs Django 6, which make benchmark installs on Python 3.12.")
     ours, theirs = bench.medians(
         partial(_drain_rate, bench, "ours", bench.size(20_000, quick=1000)),
@@ -58,7 +58,7 @@ def _drain_rate(bench: Bench, backend: str, count: int) -> float:
 
 
 def _command(backend: str, url: str, count: int, action: str) -> list[str]:
-    return [str(DJANGO_6), str(_SITE), backend, url, str(count), action]
+    return [str(_PYTHON), str(_SITE), backend, url, str(count), action]
 
 
 def _count(url: str, rows: str) -> int:

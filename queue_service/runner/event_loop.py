@@ -40,7 +40,8 @@ class _OwnLoop(threading.Thread):
     def run(self) -> None:
         asyncio.set_event_loop(self.loop)
         self.loop.set_default_executor(_EventLoopThreads())
-        with asyncio.Runner(loop_factory=lambda: self.loop):  # It cancels leftover tasks.
+        # It cancels leftover tasks. It then starts a thread, which Python 3.12 refuses at exit.
+        with suppress(RuntimeError), asyncio.Runner(loop_factory=lambda: self.loop):
             while not self._is_closing:
                 # A task that a worker left behind can raise these through the loop.
                 with suppress(SystemExit, KeyboardInterrupt):

@@ -28,9 +28,10 @@ def test_the_cases_pass_on_an_in_memory_database(url, tmp_path):
 
 
 def test_the_tasks_backend_passes_its_cases(url, tmp_path):
-    # Once is enough to show that the others hold on Django 6 too.
-    cases = ["shop.cases.tasks", *(CASES if url.startswith("postgresql") else ())]
-    run_cases(url, cases, tmp_path, python=python_with_django_6())
+    cases, database = ["shop.cases.tasks"], None
+    if url.startswith("postgresql"):  # Once is enough for the others on Django 6, and for its pool.
+        cases, database = cases + CASES, {"OPTIONS": {"pool": True}}
+    run_cases(url, cases, tmp_path, python=python_with_django_6(), database=database)
 
 
 def test_the_commands_do_their_work_after_migrate(url, engine):

@@ -9,6 +9,7 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any, Self
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
@@ -45,6 +46,7 @@ class AtomicTransaction(SQLWorkerTransaction):
         self._wrapper: Any = connections[DEFAULT_DB_ALIAS]
         proxy: Any = self._new_proxy()
         proxy.autocommit = False  # The driver's is on, because we begin in SQL.
+        proxy._pool = SimpleNamespace(putconn=lambda _: None)  # It is not from Django's pool.
         within = {
             "connection": proxy,
             "autocommit": False,
