@@ -1,5 +1,6 @@
 import asyncio
 import traceback
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
@@ -114,8 +115,12 @@ ODD_ERRORS = {
 
 @pytest.mark.only("sqlite")
 @pytest.mark.parametrize("kind", ODD_ERRORS)
-def test_any_exception_is_recorded_and_holds_up_nothing(service, kind):
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_any_exception_is_recorded_and_holds_up_nothing(service, kind, has_hooks):
     make, expected = ODD_ERRORS[kind]
+    if has_hooks:
+        service.around_call(nullcontext)
+        service.around_item(nullcontext)
 
     def fail(n=0):
         if not n:

@@ -2,8 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from queue_service.errors import UsageError
@@ -13,6 +13,8 @@ from queue_service.tracebacks import describe
 log = logging.getLogger("queue_service")
 
 AroundCall = Callable[[], AbstractContextManager[Any]]
+
+_SWALLOWED = "An around_item or around_call hook swallowed an error. Raise it again."
 
 
 class AroundCalls(list[AroundCall]):
@@ -27,19 +29,34 @@ class AroundCalls(list[AroundCall]):
         require_arguments(hook, 0, "An around_call hook gets no arguments")
         self.append(hook)
 
-    @contextmanager
-    def held(self, is_committed: Callable[[], bool]) -> Iterator[None]:
+    def held(
+        self, is_committed: Callable[[], bool], inner: Sequence[AroundCall] = ()
+    ) -> AbstractContextManager[None]:
         """Once the work `is_committed`, an error in leaving them can only be logged."""
-        has_returned = False
+        return _Held([*self, *inner], is_committed) if self or inner else nullcontext()
+
+
+class _Held:
+    """`@contextmanager` would assign to the user's exception, which a frozen one refuses."""
+
+    def __init__(self, hooks: list[AroundCall], is_committed: Callable[[], bool]) -> None:
+        self._hooks, self._is_committed = hooks, is_committed
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            for hook in self._hooks:
+                stack.enter_context(hook())
+            self._stack = stack.pop_all()
+            return
+        raise UsageError(_SWALLOWED)
+
+    def __exit__(self, *details: Any) -> None:
         try:
-            with ExitStack() as stack:
-                for around in self:
-                    stack.enter_context(around())
-                yield
-                has_returned = True
+            has_swallowed = self._stack.__exit__(*details)
         except Exception as error:
-            if not (has_returned and is_committed()):
+            if details[0] or not self._is_committed():
                 raise
-            log.error("An around_call hook failed after the commit:\n%s", describe(error))
-        if not has_returned:
-            raise UsageError("An around_call hook swallowed an error. Raise it again.")
+            log.error("A hook around the call failed after the commit:\n%s", describe(error))
+        else:
+            if has_swallowed:
+                raise UsageError(_SWALLOWED)

@@ -3,8 +3,7 @@
 Before that outcome is recorded, `for_each_item` turns it into an outcome for each of the members.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -97,9 +96,8 @@ class ChunkExecutor(WorkerExecutor):
         retries = {n: retry_or_fail(options, member, error) for n, member in alike.items()}
         return [rejected.get(member.id) or retries[member.attempts] for member in members]
 
-    @contextmanager
-    def arguments(self, claim: SlotClaim, item: ClaimedItem) -> Iterator[Arguments]:
-        """Yield the payloads that can be decoded, and their `items` if the worker wants them."""
+    def arguments(self, claim: SlotClaim, item: ClaimedItem) -> Arguments:
+        """The payloads that can be decoded, and their `items` if the worker wants them."""
         chunk = cast(Chunk, item)
         lease, readable, data = _ChunkLease(self, claim, chunk), chunk.members, []
         try:
@@ -116,8 +114,7 @@ class ChunkExecutor(WorkerExecutor):
         wants_items, about = "items" in self._function.wants, (self.queue.name, claim.token)
         pairs = zip(readable, data, strict=True) if wants_items or self._around else ()
         items = [Item.of(member, each, *about, claim.expire, lease) for member, each in pairs]
-        with self.around(claim, chunk, items):
-            yield (data,), {"items": items} if wants_items else {}
+        return (data,), {"items": items} if wants_items else {}, items
 
 
 @dataclass

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import product
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from subprocess import CalledProcessError
 from time import monotonic, sleep
 from typing import Any
@@ -25,7 +25,7 @@ from queue_service.backends.records import (
     Outcome,
     Suspicion,
 )
-from queue_service.errors import ItemCancelled, LeaseLost, PayloadError, UsageError
+from queue_service.errors import ItemCancelled, LeaseLost, PayloadError
 from queue_service.outcomes import Fail, Requeue, SuspendQueue, delay_of
 from queue_service.queues.functions import Function
 from queue_service.queues.item import Item
@@ -171,7 +171,8 @@ def _await_own_signal(claim: SlotClaim, error: Any) -> None:
 
 
 _DIED = int(Suspicion.DIED_ALONE)
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+#: Those of a worker's call, and the items for which `around_item` hooks are held.
+Arguments = tuple[tuple[Any, ...], dict[str, Any], list[Item[Any]]]
 
 
 class WorkerExecutor(Executor):
@@ -200,7 +201,8 @@ class WorkerExecutor(Executor):
 
     def call(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         if not self._is_plain:
-            with self.arguments(claim, item) as (args, kwargs):
+            args, kwargs, items = self.arguments(claim, item)
+            with self._held(claim, item, items):
                 return self.call_function(self._function, claim, item, *args, **kwargs)
         try:
             data = self._parse(item.payload)
@@ -212,7 +214,8 @@ class WorkerExecutor(Executor):
     async def call_async(self, claim: SlotClaim, item: ClaimedItem) -> Outcome:
         if self._function.transactional:
             return await greenlets.run_sync(self.call, claim, item)
-        with self.arguments(claim, item) as (args, kwargs):
+        args, kwargs, items = self.arguments(claim, item)
+        with self._held(claim, item, items):
             return self.done(await await_user(self._function.call, *args, **kwargs))
 
     def done(self, result: Any) -> Outcome:
@@ -236,25 +239,18 @@ class WorkerExecutor(Executor):
         except PayloadError as error:
             raise Fail(error) from None
 
-    @contextmanager
-    def arguments(self, claim: SlotClaim, item: ClaimedItem) -> Iterator[Arguments]:
-        """Yield the worker's arguments, within the app's context managers."""
+    def arguments(self, claim: SlotClaim, item: ClaimedItem) -> Arguments:
         data, wants_item = self._data(item), "item" in self._function.wants
         args, kwargs = ((), data) if self._is_task else ((data,), {})
-        if not (self._around or self._around_calls or wants_item):
-            yield args, kwargs
-            return
+        if not (self._around or wants_item):
+            return args, kwargs, []
         public = item.original or Item.of(
             item, data, self.queue.name, claim.token, claim.expire, claim
         )
-        with self.around(claim, item, [public]):
-            yield args, kwargs | {"item": public} if wants_item else kwargs
+        return args, kwargs | {"item": public} if wants_item else kwargs, [public]
 
-    @contextmanager
-    def around(self, claim: SlotClaim, call: ClaimedItem, items: list[Item[Any]]) -> Iterator[None]:
-        with self._around_calls.held(lambda: claim.committed_id == call.id), ExitStack() as stack:
-            for item, around in product(items, self._around):
-                stack.enter_context(around(item))
-            yield
-            return
-        raise UsageError("An around_item hook swallowed the worker's error. Raise it again.")
+    def _held(
+        self, claim: SlotClaim, call: ClaimedItem, items: list[Item[Any]]
+    ) -> AbstractContextManager[None]:
+        inner = [partial(around, item) for item in items for around in self._around]
+        return self._around_calls.held(lambda: claim.committed_id == call.id, inner)
