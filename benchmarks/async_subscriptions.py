@@ -3,6 +3,7 @@
 PgQueuer runs on asyncpg and uvloop, and commits each revocation apart from its notice and its job.
 """
 
+import asyncio
 from collections.abc import Callable, Iterator
 from datetime import date
 from functools import partial
@@ -46,6 +47,37 @@ def with_ours(site: Site) -> Steps:
             await notify.queue.acreate_item(email)
 
     return partial(work.queue.create_items, site.ids), partial(service.run_queues, time_limit=3600)
+
+
+def with_ours_in_chunks(site: Site) -> Steps:
+    service = site.bench.service(async_engine(site))
+
+    @service.worker("notices")
+    async def notify(email: str):
+        site.notified.append(email)
+
+    @service.worker("checks", chunk_size=500)
+    async def work(ids: list[int], session):
+        await notify.queue.acreate_items(await session.run_sync(site.check_many, ids))
+
+    return partial(work.queue.create_items, site.ids), partial(service.run_queues, time_limit=3600)
+
+
+def without_a_queue(site: Site) -> Steps:
+    """Only the workers' own transactions, ten at a time, on the driver and loop that we use."""
+    engine, ids = create_async_engine(site.url, pool_size=10), iter(site.ids)
+
+    async def work() -> None:
+        for subscriber_id in ids:
+            async with AsyncSession(engine) as session, session.begin():
+                if email := await check(session, subscriber_id):
+                    site.notified.append(email)
+
+    async def run() -> None:
+        await asyncio.gather(*(work() for _ in range(10)))
+        await engine.dispose()
+
+    return lambda: None, lambda: asyncio.run(run())
 
 
 def with_pgqueuer(site: Site, batch_size: int) -> Steps:
@@ -96,7 +128,10 @@ def async_subscriptions(bench: Bench) -> Iterator[Result]:
 
     if "postgresql" in bench.databases:
         peers = [partial(with_pgqueuer, batch_size=size) for size in _BATCH_SIZES]
-        ours, *theirs = bench.medians(*(partial(rate, each) for each in (with_ours, *peers)))
+        trials = (with_ours, with_ours_in_chunks, without_a_queue, *peers)
+        ours, in_chunks, bare, *theirs = bench.medians(*(partial(rate, each) for each in trials))
         best, size = max(zip(theirs, _BATCH_SIZES, strict=True))
-        name = f"PgQueuer at batch size {size}"
-        yield Result("Subscription job with an AsyncSession, PostgreSQL", ours, name, best, 1)
+        name, about = f"PgQueuer at batch size {size}", "Subscription job with an AsyncSession"
+        yield Result(f"{about}, one by one, PostgreSQL", ours, name, best, 1)
+        yield Result(f"{about}, in chunks, PostgreSQL", in_chunks, name, best, 1)
+        yield Result("Its transactions alone on psycopg, with no queue", bare, name, best)

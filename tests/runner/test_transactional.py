@@ -277,6 +277,25 @@ def test_a_connection_kept_after_its_worker_ended_is_dead(service, ledger):
     assert ledger() == []
 
 
+@pytest.mark.only("postgresql")
+def test_a_write_that_hides_in_a_plain_query_commits_only_with_its_item(service, engine, ledger):
+    with engine.begin() as connection:
+        connection.exec_driver_sql(
+            "CREATE FUNCTION visit() RETURNS int AS 'INSERT INTO ledger VALUES (1) RETURNING 1'"
+            " LANGUAGE sql; CREATE VIEW visited AS SELECT visit() AS n"
+        )
+
+    @service.worker("q")
+    def work(is_cancelled, item, connection):
+        connection.execute(text("SELECT n FROM visited"))
+        if is_cancelled:
+            with engine.begin() as other:
+                work.queue.cancel_item(item.item_id, connection=other)
+
+    work.queue.create_items([True, False, True, False])
+    assert (service.run_queues().processed, ledger()) == (2, [1, 1])
+
+
 def test_many_threads_each_commit_their_own(service, ledger):
     work = service.worker("q")(lambda n, connection: write(connection, n))
     work.queue.create_items(range(200))

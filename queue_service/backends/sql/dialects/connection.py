@@ -180,6 +180,10 @@ class OwnConnection:
     def may_have_written(self) -> bool:
         return True
 
+    def commit_if_only_read(self) -> bool:
+        """Check for writes and commit in one round trip, if it can. Return whether it has."""
+        return False
+
     def end_worker(self, *, commit: bool) -> bool:
         """Commit or roll back, and return whether another worker may have this connection."""
         raise NotImplementedError

@@ -42,8 +42,11 @@ _NOTIFY_INTERVAL = 0.02
 _ENDS_TRANSACTION = re.compile(
     r"(commit|end|abort|rollback(?!(\s+work|\s+transaction)?\s+to\b)|prepare\s+transaction)\b"
 )
+_LOCKS = re.compile(r"\sfor\s+(update|share|no|key)\b")
 _SCHEMA = "SELECT current_setting('role'), current_setting('search_path')"
 _WRITE_CHECK = f"{_SCHEMA}, txid_current_if_assigned()"
+#: This fails if the transaction has written, and the rest of its message is then skipped.
+_UNLESS_WRITTEN = "SAVEPOINT qs_check; SELECT 1 / (txid_current_if_assigned() IS NULL)::int"
 _SETTINGS = (
     f"{_SCHEMA}, current_setting('application_name'),"
     " (SELECT setting::bigint FROM pg_settings WHERE name = 'statement_timeout'),"
@@ -144,6 +147,8 @@ class PostgreSQL(Dialect):
 class _Connection(OwnConnection):
     #: The role and the search path, as they were before the first worker.
     _own_schema: Row = ()
+    #: Whether the worker has sent only plain queries, and whether such ones have ever written.
+    _seems_read_only = _has_hidden_writes = False
 
     def _find_socket(self) -> int:
         fileno: int = getattr(self.raw, "_usock", self.raw).fileno()  # pg8000 has no public way.
@@ -165,7 +170,7 @@ class _Connection(OwnConnection):
     def begin_worker(self, timeout: float, label: int) -> None:
         if not self._own_schema:
             self._read_settings()
-        self.may_have_switched = False
+        self.may_have_switched, self._seems_read_only = False, not self._has_hidden_writes
         idle = min((timeout + ABANDONED_AFTER) * 1000, _LONGEST_TIMEOUT)
         busy = min(max(timeout * 1000, 1), self._statement_timeout or _LONGEST_TIMEOUT)
         self.execute(
@@ -191,6 +196,8 @@ class _Connection(OwnConnection):
         if not (sql or method.startswith(("execute", "callproc"))):
             return
         for statement, is_unusual in statements.split(sql, statements.POSTGRESQL):
+            if is_unusual or not statement.startswith("select") or _LOCKS.search(statement):
+                self._seems_read_only = False
             if not is_unusual:
                 continue
             if _ENDS_TRANSACTION.match(statement):
@@ -216,11 +223,27 @@ class _Connection(OwnConnection):
         self.may_have_switched = (role, path) != self._own_schema
         return transaction is not None
 
+    def commit_if_only_read(self) -> bool:
+        if not self._seems_read_only:
+            return False
+        try:
+            self.execute(f"{_UNLESS_WRITTEN}; {self._ending(commit=True)}")
+        except self.engine.dialect.loaded_dbapi.Error as error:
+            if _state(error) != "22012":
+                raise
+            self.execute("ROLLBACK TO SAVEPOINT qs_check")
+            self._has_hidden_writes = True  # The server logs that error, so we cause it only once.
+            return False
+        return True
+
     def end_worker(self, *, commit: bool) -> bool:
-        # It is one message, which a pooler sends to the connection that had the transaction.
-        reset = self._reset if self._can_reset or self.is_tainted else ""
-        self.execute(f"{'CLOSE ALL; COMMIT' if commit else 'ROLLBACK'}{reset}")
+        self.execute(self._ending(commit=commit))
         return not self.is_tainted
+
+    def _ending(self, *, commit: bool) -> str:
+        """It is one message, which a pooler sends to the connection that had the transaction."""
+        reset = self._reset if self._can_reset or self.is_tainted else ""
+        return f"{'CLOSE ALL; COMMIT' if commit else 'ROLLBACK'}{reset}"
 
     def terminate(self, label: int) -> None:
         self.execute(
@@ -246,7 +269,9 @@ class _Psycopg(_Connection):
         super().begin_worker(timeout, label)
 
     def _execute(self, sql: str, parameters: Any) -> list[Row]:
-        if parameters is None and sql.startswith(("BEGIN", "CLOSE ALL", _WRITE_CHECK)):
+        if parameters is None and sql.startswith(
+            ("BEGIN", "CLOSE ALL", _WRITE_CHECK, _UNLESS_WRITTEN)
+        ):
             return self._execute_as_text(sql)
         if parameters is None:  # It may be several statements, which cannot be prepared.
             self.cursor.execute(sql, prepare=False)

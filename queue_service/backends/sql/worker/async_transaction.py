@@ -121,6 +121,9 @@ class AsyncWorkerTransaction(SQLWorkerTransaction):
     def _commit(self) -> None:
         self._if_in_use(super()._commit)
 
+    def _commit_if_only_read(self) -> bool:
+        return self.begun and self.wait_for(super()._commit_if_only_read)
+
     def _on_commit(self) -> None:
         self._if_in_use(super()._on_commit)
 

@@ -42,7 +42,7 @@ class GuardedTransaction:
         #: When it began, and the seconds that beginning took.
         self.began_at = self.waited = 0.0
         self._expected_duration, self._may_commit_early = 0.0, False
-        self._has_savepoint = self._has_written = self._is_aborted = False
+        self._has_savepoint = self._has_written = self._has_run_ours = self._is_aborted = False
         #: It is set once the transaction has ended early. Every later use raises a copy.
         self._failure: DatabaseError | None = None
         #: The latest deadlock or lock timeout that the user's code was told of.
@@ -187,6 +187,7 @@ class GuardedTransaction:
             own.switch_schema(theirs)
             return result
 
+        self._has_run_ours = True
         return self._send(run)
 
     def _send(self, work: Callable[[OwnConnection], T]) -> T:
@@ -202,6 +203,18 @@ class GuardedTransaction:
 
     def _may_have_written(self) -> bool:
         return self.begun and (self._has_written or self._send(lambda own: own.may_have_written()))
+
+    def _commit_if_only_read(self) -> bool:
+        """A quicker end for a worker that only read. If it returns False, nothing has changed."""
+        if self._has_written or self._has_run_ours or not self.begun:
+            return False
+        if is_committed := self._send(lambda own: own.commit_if_only_read()):
+            if own := self._detach():
+                self.connector.worker_pool.release(
+                    own, reuse=not (own.is_tainted or self._is_aborted)
+                )
+            self.ended = True
+        return is_committed
 
     def _commit(self) -> None:
         if self.begun:

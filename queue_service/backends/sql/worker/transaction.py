@@ -146,6 +146,8 @@ class SQLWorkerTransaction(GuardedTransaction):
         def finish() -> None:
             nonlocal committed
             self._raise_if_failed()
+            if only_if_written and self._commit_if_only_read():
+                return
             if not only_if_written or self._may_have_written():
                 self._run(last_write)
                 committed = True
