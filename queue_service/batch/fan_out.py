@@ -36,7 +36,7 @@ _ENDINGS = {Cause.DELETED: "Its item was deleted.", Cause.CANCELLED: "Its item w
 
 
 def as_payload(row: Any) -> Any:
-    if isinstance(row, Row) or hasattr(row, "__mapper__"):
+    if isinstance(row, Row) or hasattr(row, "__mapper__") or hasattr(row, "_meta"):
         raise UsageError("A query's row cannot be a payload. Give data=, as in lambda row: row.id.")
     return row
 

@@ -23,7 +23,8 @@ class QuerySetRows(Source[Any]):
                 "A QuerySet with a slice, a union, distinct fields or a window function cannot be"
                 " read in pages. Use it as a subquery, as in Model.objects.filter(pk__in=...)."
             )
-        self._rows = rows.order_by("pk")
+        # The effect of `reverse` outlasts `order_by`.
+        self._rows = (rows if query.standard_ordering else rows.reverse()).order_by("pk")
         #: Django has no public way to ask what `values` or `values_list` has made of the rows.
         self._shape = rows._iterable_class
         self._has_objects = issubclass(self._shape, iterables.ModelIterable)
@@ -33,10 +34,12 @@ class QuerySetRows(Source[Any]):
     def start(self, context: ReadContext) -> tuple[Any, int]:
         rows = self._rows.order_by()
         total = rows.values("pk").distinct().count()
-        if not self._has_objects and rows.count() != total:
+        may_differ = not self._has_objects or rows.query.annotation_select
+        if may_differ and rows.count() != total:
             raise SourceError(
-                "These values() do not have one row for each object, so no key tells where to go"
-                " on. Select the model that has one object for each row."
+                "These values() or annotations do not have one row for each object, so no key tells"
+                " where to go on. Select the model that has one object for each row. If a filter"
+                " only repeats rows, add distinct()."
             )
         return None, total
 

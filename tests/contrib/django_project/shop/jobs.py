@@ -41,3 +41,8 @@ def update(context):
 @service.task(atomic=True)
 def add_member(name: str):
     Member.objects.create(name=name)
+
+
+@service.task(atomic=True)
+def see(name: str):
+    script.seen.append(name)
