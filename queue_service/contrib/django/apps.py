@@ -5,12 +5,12 @@ from typing import Any
 
 from django.apps import AppConfig
 from django.conf import settings
-from django.core import checks
+from django.core import checks, mail
 from django.db import DEFAULT_DB_ALIAS
 from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.signals import connection_created
-from django.db.models import QuerySet
-from django.db.models.signals import pre_migrate
+from django.db.models import Manager, QuerySet
+from django.db.models.signals import post_migrate, pre_migrate
 from django.utils.module_loading import autodiscover_modules
 
 from queue_service.batch.sources.base import as_source
@@ -25,7 +25,9 @@ class QueueServiceConfig(AppConfig):
 
     def ready(self) -> None:
         as_source.register(QuerySet, QuerySetRows)
+        as_source.register(Manager, lambda manager: QuerySetRows(manager.all()))
         pre_migrate.connect(_migrate, sender=self)
+        post_migrate.connect(_follow_flush, sender=self)
         connection_created.connect(_leave_test_database)
         checks.register(_check_batch_functions)
         autodiscover_modules("tasks", "jobs")
@@ -36,6 +38,13 @@ def _migrate(using: str, **_: Any) -> None:
     """Our tables come first, so that the project's data migrations can enqueue."""
     if using == DEFAULT_DB_ALIAS:
         service.migrate()
+
+
+def _follow_flush(using: str, **details: Any) -> None:
+    """A flush sends this signal without a plan. So do some data migrations, hence only in tests."""
+    is_testing = hasattr(mail, "outbox")  # Django's test environment sets it.
+    if is_testing and using == DEFAULT_DB_ALIAS and "plan" not in details:
+        service.database.flush_test_database()
 
 
 def _leave_test_database(connection: Any, **_: Any) -> None:

@@ -1,6 +1,6 @@
 """A worker's transaction that Django's ORM writes in.
 
-For its length, Django's `default` connection is in an `atomic` block, and holds our guarded
+While it lasts, Django's `default` connection is in an `atomic` block, and holds our guarded
 connection in place of the driver's. So it begins at the first query, and every rule in
 `backends/sql/worker/guard.py` holds for the ORM too.
 """
@@ -17,6 +17,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from queue_service.backends.sql.connector import Work
 from queue_service.backends.sql.dialects import statements
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
+from queue_service.contrib.django.wrappers import overridden
 from queue_service.errors import DatabaseError, SetupError, UsageError
 from queue_service.runner.calls import call_user
 from queue_service.tracebacks import describe
@@ -35,40 +36,27 @@ class AtomicTransaction(SQLWorkerTransaction):
     #: How many `on_commit` callbacks there were at the latest savepoint.
     _callbacks_kept = 0
     _has_committed = False
-
-    @staticmethod
-    def underneath(wrapper: Any) -> tuple[Any, bool]:
-        """The driver's connection that Django opened itself, and whether it is in a transaction."""
-        state = vars(wrapper).get("_outside_worker") or vars(wrapper)
-        return state["connection"], state["in_atomic_block"] or not state["autocommit"]
+    #: If an error ends the transaction, this gets it after the rollback.
+    on_error: Callable[[BaseException], object] | None = None
 
     def __enter__(self) -> Self:
         self._wrapper: Any = connections[DEFAULT_DB_ALIAS]
         proxy: Any = self._new_proxy()
         proxy.autocommit = False  # The driver's is on, because we begin in SQL.
         proxy._pool = SimpleNamespace(putconn=lambda _: None)  # It is not from Django's pool.
-        within = {
-            "connection": proxy,
-            "autocommit": False,
-            "in_atomic_block": True,
-            "atomic_blocks": [transaction.atomic()],
-            "savepoint_ids": [],
-            "commit_on_exit": True,
-            "run_on_commit": [],
-            "needs_rollback": False,
-            "rollback_exc": None,
-            "closed_in_transaction": False,
-            "errors_occurred": False,
-            "health_check_enabled": False,
-        }
-        state = vars(self._wrapper)
-        outside = {name: state.get(name) for name in (*within, "_outside_worker")}
         with ExitStack() as undo:
             for alias in connections:
                 if alias != DEFAULT_DB_ALIAS:
                     undo.enter_context(connections[alias].execute_wrapper(_refuse_writes))
-            undo.callback(state.update, outside)
-            state.update(within, _outside_worker=outside["_outside_worker"] or outside)
+            undo.enter_context(
+                overridden(
+                    self._wrapper,
+                    connection=proxy,
+                    autocommit=False,
+                    in_atomic_block=True,
+                    atomic_blocks=[transaction.atomic()],
+                )
+            )
             self._undo = undo.pop_all()
         return super().__enter__()
 
@@ -78,6 +66,8 @@ class AtomicTransaction(SQLWorkerTransaction):
             super().__exit__(*details)
         for _, callback, _ in callbacks if self._has_committed else ():
             _call_after_commit(callback)
+        if self.on_error and details[1] is not None:
+            self.on_error(details[1])
 
     @property
     def begun(self) -> bool:

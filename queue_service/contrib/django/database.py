@@ -21,7 +21,9 @@ from queue_service.backends.sql.dialects.connection import Mode
 from queue_service.backends.sql.transaction import CallersTransaction, Result
 from queue_service.contrib.django import engine
 from queue_service.contrib.django.atomic import NOT_ASYNC, AtomicTransaction
-from queue_service.contrib.django.connections import shared_with_async_code
+from queue_service.contrib.django.connections import FreshConnections
+from queue_service.contrib.django.harness import shared_with_async_code, simulated_autocommit
+from queue_service.contrib.django.wrappers import real_connection
 from queue_service.errors import SetupError, UsageError
 
 T = TypeVar("T")
@@ -35,6 +37,11 @@ class DjangoDatabase(Database):
     def __init__(self, target: urls.Target, **_: Any) -> None:
         super().__init__(target, auto_migrate=False)
         self._name = self._configured_name = _name()
+        self._around_call: Callable[[], AbstractContextManager[None]] = FreshConnections
+
+    def around_call(self) -> AbstractContextManager[None]:
+        """What is held around each call of the user's code."""
+        return self._around_call()
 
     def read(self, work: Work[T], *, timeout: float = CALL_TIMEOUT) -> T:
         self._follow_settings()
@@ -89,7 +96,7 @@ class DjangoDatabase(Database):
         if _unless_djangos(target) is not None:
             raise UsageError("In Django, the harness uses the test's database. Give it no other.")
         is_rolled_back = _in_transaction(wrapper)
-        if not (is_rolled_back or _is_in_memory(wrapper) or self._name != self._configured_name):
+        if not (is_rolled_back or self._is_for_tests(wrapper)):
             raise SetupError(
                 f"The harness would work on the real database, {self}. Use it in a TestCase or a"
                 " TransactionTestCase, or with pytest-django's db fixture."
@@ -99,9 +106,24 @@ class DjangoDatabase(Database):
             stack.enter_context(self._borrowing_from(wrapper))
             stack.enter_context(shared_with_async_code())
             self.prepare()
-            if not is_rolled_back:  # Django empties only the tables that have models.
+            stack.callback(setattr, self, "_around_call", self._around_call)
+            if is_rolled_back:
+                self._around_call = partial(simulated_autocommit, wrapper, self.worker_pool)
+            else:
+                self._around_call = nullcontext
+                # With `available_apps` or `serialized_rollback`, Django tells nobody of its flush.
                 stack.callback(self.write, queues.clear_all_tables)
             yield
+
+    def flush_test_database(self) -> None:
+        """After a `TransactionTestCase`, Django empties only the tables that have models."""
+        self._follow_settings()
+        if self._is_for_tests(connections[DEFAULT_DB_ALIAS]):
+            with transaction.atomic():  # This keeps us on Django's connection.
+                self.write(queues.clear_all_tables)
+
+    def _is_for_tests(self, wrapper: BaseDatabaseWrapper) -> bool:
+        return _is_in_memory(wrapper) or self._name != self._configured_name
 
     def _follow_settings(self) -> None:
         """Django's test runner switches to its own database by changing the name."""
@@ -114,7 +136,7 @@ class DjangoDatabase(Database):
         wrapper.ensure_connection()
         if self.engine.dialect.server_version_info is None:
             self.engine.raw_connection().close()  # The engine learns about its server.
-        return self.borrowing(partial(AtomicTransaction.underneath, wrapper))
+        return self.borrowing(partial(real_connection, wrapper))
 
     def _must_join(self, wrapper: BaseDatabaseWrapper) -> bool:
         return not self.is_borrowed and (_in_transaction(wrapper) or _is_in_memory(wrapper))

@@ -6,7 +6,6 @@ from django.conf import settings
 from django.urls import NoReverseMatch, reverse
 
 from queue_service.contrib.django import engine
-from queue_service.contrib.django.connections import FreshConnections
 from queue_service.contrib.django.database import DjangoDatabase
 from queue_service.errors import SetupError
 from queue_service.service import QueueService
@@ -23,7 +22,7 @@ class DjangoService(QueueService):
             raise SetupError(f"QUEUE_SERVICE has no {name!r}. It takes: {', '.join(_SETTINGS)}.")
         options = {"timezone": settings.TIME_ZONE or "UTC", **options}
         super().__init__(engine.of_default_database(), **options)
-        self.around_call(lambda: FreshConnections(self.database))
+        self.around_call(self.database.around_call)
 
     def progress_url(self, batch_id: int) -> str:
         """The link to the batch's progress page, for the user who started it."""

@@ -1,5 +1,6 @@
 """Runs one of Django's tasks as an item, and sends Django's signals about it."""
 
+import json
 import os
 import socket
 from contextlib import suppress
@@ -7,24 +8,30 @@ from functools import cache, partial
 from inspect import iscoroutinefunction
 from typing import Any, cast
 
-import msgspec
 from django.db import transaction
 from django.tasks import TaskContext, TaskResultStatus
 from django.tasks.exceptions import InvalidTask
 from django.tasks.signals import task_finished, task_started
 from django.utils.json import normalize_json
 
+from queue_service.backends.sql.worker.transaction import CURRENT
 from queue_service.contrib.django import task_results
+from queue_service.contrib.django.atomic import AtomicTransaction
 from queue_service.contrib.django.connections import check_for_async_code
 from queue_service.contrib.django.default import service
 from queue_service.contrib.django.task_calls import Call, UnknownTask
 from queue_service.contrib.django.task_results import Attempt, Returned
+from queue_service.errors import ItemCancelled, LeaseLost
 from queue_service.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.queues.item import Item
 from queue_service.queues.workers import WorkerKeywords
 from queue_service.runner.calls import call_user
 from queue_service.runner.claim import SlotClaim
 from queue_service.tracebacks import describe
+
+
+class BadReturnValue(Fail):
+    """A task has done its work, so the error about its return value must not run it again."""
 
 
 class TaskWorker:
@@ -40,44 +47,61 @@ class TaskWorker:
         build = partial(task_results.build, task, call, self._alias, str(item.item_id))
         running = build(TaskResultStatus.RUNNING, item.created, [*earlier, attempt])
         item.report(0, attempt.note())
-        has_returned = False
-        try:
-            task_started.send_robust(self._sender, task_result=running)
-            if iscoroutinefunction(task.func):
-                check_for_async_code(service.database)
-            context = [TaskContext(task_result=running)] if task.takes_context else []
-            value = call_user(task.func, *context, *running.args, **running.kwargs)
-            has_returned = True
-            if value is not None:
-                value = msgspec.to_builtins(normalize_json(value), str_keys=True)
-        except (Requeue, SuspendQueue):
-            raise
-        except BaseException as error:
-            failed = attempt._replace(error=task_results.error_of(type(error), describe(error)))
+
+        def report_failure(error: BaseException) -> None:
+            if isinstance(error, Requeue | SuspendQueue | LeaseLost):
+                return
+            cause = error.args[0] if isinstance(error, BadReturnValue) else error
+            failed = attempt._replace(error=task_results.error_of(type(cause), describe(cause)))
             is_last = item.attempts >= self._options["max_attempts"]
-            if is_last or has_returned or isinstance(error, Fail):
+            if is_last or isinstance(error, Fail | ItemCancelled):
                 status, ended = TaskResultStatus.FAILED, task_results.now()
             else:
                 status, ended = TaskResultStatus.READY, None
             # Django's logger takes the traceback from the exception that is being handled.
             self._send_finished(build(status, item.created, [*earlier, failed], ended))
-            # A value that is not JSON must not run the work again.
-            final = Fail(describe(error)) if has_returned and not is_last else error
             with suppress(Exception):
-                BaseException.add_note(final, failed.note())
-            raise final  # noqa: B904
+                BaseException.add_note(error, failed.note())
+
+        # An atomic task may yet fail at its commit, and what receivers write must not roll back.
+        if is_atomic := self._options.get("atomic"):
+            cast(AtomicTransaction, CURRENT.get()).on_error = report_failure
+        try:
+            task_started.send_robust(self._sender, task_result=running)
+            if iscoroutinefunction(task.func) and not service.database.is_borrowed:
+                check_for_async_code()
+            context = [TaskContext(task_result=running)] if task.takes_context else []
+            value = call_user(task.func, *context, *running.args, **running.kwargs)
+            returned = _storable(value, attempt, item.queue)
+        except BaseException as error:
+            if not is_atomic:
+                report_failure(error)
+            raise
         finally:
             cast(SlotClaim, item.lease).withdraw_report(item.item_id)
         attempts, ended = [*earlier, attempt], task_results.now()
-        result = build(TaskResultStatus.SUCCESSFUL, item.created, attempts, ended, value)
-        if self._options.get("atomic"):
+        result = build(TaskResultStatus.SUCCESSFUL, item.created, attempts, ended, returned.value)
+        if is_atomic:
             transaction.on_commit(partial(self._send_finished, result))
         else:
             self._send_finished(result)
-        return Returned(value, attempt.started, attempt.runner)
+        return returned
 
     def _send_finished(self, result: Any) -> None:
         task_finished.send_robust(self._sender, task_result=result)
+
+
+def _storable(value: Any, attempt: Attempt, queue: str) -> Returned:
+    """The value becomes what a `JSONField` would give back. We must know now if it can be kept."""
+    if value is None:
+        return Returned(value, attempt.started, attempt.runner)
+    try:
+        value = json.loads(json.dumps(normalize_json(value)))
+        returned = Returned(value, attempt.started, attempt.runner)
+        service.registry.workers[queue].settings.results.encode(returned, "The result")
+    except Exception as error:
+        raise BadReturnValue(error) from None
+    return returned
 
 
 def _earlier(item: Item[Call]) -> list[Attempt]:

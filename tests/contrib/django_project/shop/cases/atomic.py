@@ -171,6 +171,30 @@ class Cases:
         progress = self.run_step(transaction.atomic(lambda context: context.each(["a"], add)))
         assert ("atomic already" in progress.error, names()) == (True, [])
 
+    def test_a_plain_worker_commits_each_query_and_may_catch_its_errors(self):
+        def work():
+            add("first")
+            with suppress(IntegrityError):
+                add("first")
+            with suppress(IntegrityError), transaction.atomic():
+                jobs.add_member.enqueue("undone")
+                transaction.on_commit(lambda: add("never"))
+                Order.objects.create(member_id=10**9)
+            with transaction.atomic(durable=True):
+                transaction.on_commit(lambda: add("callback"))
+            transaction.on_commit(lambda: jobs.add_member.enqueue("at once"))
+            close_old_connections()
+            add("first")
+
+        async def work_async():
+            await Member.objects.acreate(name="async")
+            await Member.objects.acreate(name="async")
+
+        for task, function in ((jobs.plain, work), (jobs.asynchronous, work_async)):
+            item = self.run_task(task, function)
+            assert (item.state, "IntegrityError" in item.error) == ("failed", True), item.error
+        assert names() == ["async", "at once", "callback", "first"]
+
     def test_async_code_reaches_the_database_and_enqueues(self):
         async def work():
             await jobs.add_member.aenqueue("enqueued")

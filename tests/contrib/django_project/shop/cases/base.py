@@ -46,7 +46,6 @@ class WithRunner(Jobs):
     """As in production: a runner with its threads and its own connections, and real commits."""
 
     def setUp(self):
-        self.addCleanup(service.backend.clear)
         self.addCleanup(lambda: asyncio.run(sync_to_async(connections.close_all)()))
 
     def drain(self):

@@ -2,7 +2,9 @@
 
 from contextlib import suppress
 
+from django.core import mail
 from django.core.management import CommandError, call_command
+from django.core.management.sql import emit_post_migrate_signal
 from django.db import connection, connections, transaction
 from django.test import TestCase, TransactionTestCase
 from django.test.utils import CaptureQueriesContext
@@ -85,5 +87,14 @@ class RolledBack(Cases, TestCase):
 
 
 class Committed(Cases, TransactionTestCase):
-    def setUp(self):
-        self.addCleanup(service.backend.clear)
+    def test_only_the_flush_of_a_test_empties_our_tables(self):
+        queue.create_item(1)
+        call_command("migrate", verbosity=0)
+        outbox = vars(mail).pop("outbox")  # It is as if no test were running.
+        try:
+            emit_post_migrate_signal(0, False, "default")
+        finally:
+            mail.outbox = outbox
+        assert queue.number_of_items() == 1
+        call_command("flush", interactive=False, verbosity=0)
+        assert queue.number_of_items() == 0

@@ -12,11 +12,13 @@ from django.tasks import TaskResultStatus, default_task_backend, signals, task_b
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
 from django.test import TestCase, TransactionTestCase, override_settings
 from django.utils import timezone
+from django.utils.safestring import mark_safe
 
 from queue_service import ItemFailed, PayloadError
 from queue_service.contrib.django import Backend, service
 from shop.cases.base import IN_MEMORY, InHarness, WithRunner, add, names
 from shop.jobs import script
+from shop.models import Order
 from shop.tasks import count_members, echo, scripted
 
 READY, RUNNING, FAILED, SUCCESSFUL = TaskResultStatus
@@ -139,12 +141,40 @@ class Cases:
 
             assert self.run_script(fail).errors[0].exception_class is type(error)
 
-    def test_a_value_that_is_not_json_fails_the_task_without_a_second_run(self):
-        for backend in ("default", "patient"):
-            result = self.run_script(lambda context: datetime.now(), backend=backend)
-            assert (result.status, result.attempts) == (FAILED, 1)
-            assert result.errors[0].exception_class is TypeError
-        assert self.run_script(lambda context: {1: (2,)}).return_value == {"1": [2]}
+    def test_a_value_that_cannot_be_kept_fails_the_task_without_a_second_run(self):
+        heard = self.listen()
+        for backend in ("default", "patient", "atomic"):
+            for value, kind in (
+                (datetime.now(), TypeError),
+                (float("nan"), PayloadError),
+                ("x" * 2**21, PayloadError),
+            ):
+                result = self.run_script(lambda context, value=value: value, backend=backend)
+                assert (result.status, result.attempts) == (FAILED, 1)
+                assert result.errors[0].exception_class is kind
+                assert heard[-1][:2] == ("finished", FAILED)
+
+    def test_a_value_comes_back_as_from_a_json_field(self):
+        value = {1: (2,), mark_safe("page"): mark_safe("<p>"), None: READY}
+        result = self.run_script(lambda context: value)
+        assert result.return_value == {"1": [2], "page": "<p>", "null": "READY"}
+
+    def test_receivers_hear_of_an_atomic_tasks_failure_after_its_rollback(self):
+        def record(task_result, **_):
+            add(f"{task_result.status} {task_result.id}")
+
+        signals.task_finished.connect(record)
+        self.addCleanup(signals.task_finished.disconnect, record)
+        results = [
+            self.run_script(function, backend="atomic")
+            for function in (
+                decline,
+                lambda context: (add("twice"), add("twice")),
+                lambda context: Order.objects.create(member_id=10**9).member_id,
+            )
+        ]
+        assert names() == sorted(f"FAILED {result.id}" for result in results)
+        assert all(result.worker_ids[0] for result in results)
 
     def test_signals_are_sent_and_a_receivers_error_changes_nothing(self):
         def broken(**_):
