@@ -40,8 +40,11 @@ from queue_service.storage.columns import Bytes
 
 #: A search reads this many candidates at a time, each with its whole payload.
 _PAGE = 100
-#: So many rows are read through the index of their queue. For more, the table is quicker.
+#: Below so many rows, a queue or a group is read through its index and sorted. Otherwise we go
+#: through the table from its end, which is quicker if the rows that we want are common.
 _FEW = 10_000
+#: A text is usually rare, so its first page of candidates uses the index up to this many rows.
+_MANY = 100_000
 #: A text that is not ASCII is looked for by a piece of it that has at most so many spellings.
 _SPELLINGS = 4
 #: Anything but the characters that JSON stores as they are, that LIKE finds, and SQL can lower.
@@ -90,18 +93,22 @@ def _matches(
         return
     given = {"item_key": wanted.key, "item_group": wanted.group}
     exact: dict[str, Any] = {column: value for column, value in given.items() if value is not None}
-    index = None
+    index, rows_there = None, 0
     if wanted.key is not None:
         index = f"{table.name}_key"
-    elif wanted.group is not None and table is items and tx.dialect.locks_gaps:
-        index, exact["group_hash"] = _QUEUE_INDEXES[items], groups.hash_of(wanted.group)
-        if not (queues := queues or _queue_names(tx)):
-            return
     elif wanted.group is not None:
         index = f"{table.name}_group"
+        if by_hash := table is items and tx.dialect.locks_gaps:
+            index, exact["group_hash"] = _QUEUE_INDEXES[items], groups.hash_of(wanted.group)
+            if not (queues := queues or _queue_names(tx)):
+                return
+        count = _count_group(table, by_hash=by_hash)
+        [rows_there] = tx.column(count, queues=queues, limit=_FEW, **exact)
+        index = index if rows_there < _FEW else None
     elif queues is not None:
-        [rows_there] = tx.column(_count_some(table, states), queues=queues)
-        index = _QUEUE_INDEXES[table] if rows_there < _FEW else None
+        most = _MANY if wanted.search else _FEW
+        [rows_there] = tx.column(_count_queues(table, states), queues=queues, limit=most)
+        index = _QUEUE_INDEXES[table] if rows_there < most else None
     text = wanted.search or ""
     searched = ("data", "errors", "item_key", *["item_group"] * wanted.search_groups)
     narrowing, search = _narrowing(text), TextSearch(text)
@@ -122,6 +129,8 @@ def _matches(
         if len(rows) < size:
             return
         before = rows[-1][0]
+        if rows_there >= _FEW:  # Through the index, every page would read the whole queue again.
+            shape = shape._replace(index_name=None)
 
 
 def _queue_names(tx: Transaction) -> list[str]:
@@ -172,21 +181,39 @@ def _in_states(table: Table, states: tuple[State, ...]) -> ColumnElement[bool]:
 
 
 @cache
-def _count_some(table: Table, states: tuple[State, ...]) -> Select[Any]:
+def _count_queues(table: Table, states: tuple[State, ...]) -> Select[Any]:
     rows = select(table.c.queue).where(among(table.c.queue, "queues"), _in_states(table, states))
-    rows = using_index(rows, table, _QUEUE_INDEXES[table]).order_by(table.c.queue).limit(_FEW)
-    return select(func.count()).select_from(rows.subquery())
+    return _count(using_index(rows, table, _QUEUE_INDEXES[table]).order_by(table.c.queue))
+
+
+@cache
+def _count_group(table: Table, *, by_hash: bool) -> Select[Any]:
+    c = table.c
+    if by_hash:
+        rows = select(c.queue).where(among(c.queue, "queues"), c.expire == number("group_hash"))
+        return _count(using_index(rows, table, _QUEUE_INDEXES[table]))
+    rows = select(c.queue).where(c.item_group == bindparam("item_group")).order_by(c.queue)
+    return _count(using_index(rows, table, f"{table.name}_group"))
+
+
+def _count(rows: Select[Any]) -> Select[Any]:
+    """It stops counting at the parameter `limit`."""
+    return select(func.count()).select_from(rows.limit(number("limit")).subquery())
 
 
 @cache
 def _query(shape: _Shape) -> Select[Any]:
     table, c = shape.table, shape.table.c
-    # As expressions, the queue and the id cannot draw the planner to an index that we do not want.
+    # As expressions, columns cannot draw the planner to an index that we do not want.
     queue = c.queue if shape.index_name == _QUEUE_INDEXES[table] else c.queue.concat("")
     order = c.id + literal("0") if shape.index_name else c.id
     query = select(c.id, c.queue, STATE_OF[table], SINCE[table])
+    if not shape.all_queues:  # It comes first, so that the text of other queues is never read.
+        query = query.where(among(queue, "queues"))
     query = query.where(order < number("before"), _in_states(table, shape.states))
-    query = query.where(*(c[name] == bindparam(name) for name in shape.exact))
+    for name in shape.exact:
+        column = c[name].concat("") if name == "item_group" and not shape.index_name else c[name]
+        query = query.where(column == bindparam(name))
     if "group_hash" in shape.exact:  # MySQL has no index by group, but has the group's backlog.
         query = query.where((c.expire == number("group_hash")) | (c.expire > literal("0")))
     if shape.repeating:
@@ -200,8 +227,6 @@ def _query(shape: _Shape) -> Select[Any]:
         query = query.where(
             func.substr(queue, literal("1"), literal(str(len(RESERVED)))) != RESERVED
         )
-    else:
-        query = query.where(among(queue, "queues"))
     query = using_index(query, table, shape.index_name or "PRIMARY")
     return query.order_by(order.desc()).limit(number("limit"))
 

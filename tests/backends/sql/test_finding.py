@@ -23,11 +23,15 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("few", [0, 10_000], ids=["through the table", "through the index"])
-def test_any_text_is_found_in_each_field_and_nothing_else_is(service, queue, monkeypatch, few):
+@pytest.mark.parametrize(
+    ("few", "many"), [(0, 0), (0, 99), (99, 99)], ids=["table", "both", "index"]
+)
+def test_any_text_is_found_in_each_field_and_nothing_else_is(
+    service, queue, monkeypatch, few, many
+):
     monkeypatch.setattr(finding, "_FEW", few)
+    monkeypatch.setattr(finding, "_MANY", many)
     monkeypatch.setattr(finding, "_PAGE", 2)
-    finding._count_some.cache_clear()
     other, expected = service.queue("other"), {}
     for text, typed in TEXTS.items():
         expected[typed] = [
@@ -41,7 +45,33 @@ def test_any_text_is_found_in_each_field_and_nothing_else_is(service, queue, mon
     for typed, ids in expected.items():
         found = service.backend.find(["q", "other"], Filter(search=typed, search_groups=True), 50)
         assert [each.id for each in found] == ids[::-1], typed
-    finding._count_some.cache_clear()
+
+
+@pytest.mark.only("sqlite")
+def test_a_larger_queue_is_searched_through_its_index_but_not_page_after_page(queue, monkeypatch):
+    indexes, query = [], finding._query
+    monkeypatch.setattr(finding, "_query", lambda s: indexes.append(s.index_name) or query(s))
+    monkeypatch.setattr(finding, "_FEW", 3)
+    monkeypatch.setattr(finding, "_PAGE", 2)
+    queue.create_items(["rare", *["common"] * 5])
+    assert len(queue.find_items(search="rare", state="waiting")) == 1
+    assert indexes == ["qs_items_claim"]
+    assert len(queue.find_items(search="common", state="waiting")) == 5
+    assert indexes[1:] == ["qs_items_claim", None, None]
+
+
+@pytest.mark.parametrize("few", [2, 99], ids=["table", "index"])
+def test_a_large_group_is_found_as_a_small_one_is(service, queue, monkeypatch, few):
+    indexes, query = [], finding._query
+    monkeypatch.setattr(finding, "_query", lambda s: indexes.append(s.index_name) or query(s))
+    monkeypatch.setattr(finding, "_FEW", few)
+    ids = [queue.create_item(0, group="a", delay=delay) for delay in (None, None, None, 60)]
+    queue.fail_item(queue.claim_item(), "broken")
+    for name, group in [("q", "A"), ("q", "a "), ("q", None), ("other", "a")]:
+        service.queue(name).create_item(0, group=group)
+    ids += [queue.create_item(0, group="a") for _ in range(2)]
+    assert [item.item_id for item in queue.find_items(group="a")] == ids[::-1]
+    assert (None in indexes) == (few == 2)
 
 
 def test_finding_and_fetching_agree_about_since_when_an_item_is_as_it_is(service, queue, advance):
