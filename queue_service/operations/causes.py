@@ -21,6 +21,8 @@ _WORD = re.compile(
     re.IGNORECASE,
 )
 _VARYING = re.compile(r"[\d@]")
+#: So does the path of a URL or a file, which may hold a name. The host of a URL does not.
+_PATH = re.compile(r"""(://[^\s/'"]*|(?<![^\s'"(=]))/[^\s'")]+""")
 
 
 @dataclass
@@ -64,4 +66,5 @@ def _last_error(item: StoredItem) -> str:
 
 @lru_cache(maxsize=1024)
 def _pattern(line: str) -> str:
+    line = _PATH.sub(rf"\1/{_GAP}", line)
     return _WORD.sub(lambda w: _GAP if not w["fixed"] and _VARYING.search(w[0]) else w[0], line)
