@@ -34,6 +34,10 @@ class SuspendQueue(_Delayed):
         super().__init__(self.delay)
 
 
+#: This note marks a stored `Fail` whose text is not for the user of a batch.
+REASON_IS_AN_EXCEPTION = "The reason is the text of this exception:"
+
+
 class Fail(QueueServiceError):
     """Raise it to keep the item as failed at once, with no retry."""
 
@@ -42,6 +46,8 @@ class Fail(QueueServiceError):
     def __init__(self, reason: object = "") -> None:
         self.reason = reason
         super().__init__(reason)
+        if isinstance(reason, BaseException):
+            self.add_note(f"{REASON_IS_AN_EXCEPTION} {type(reason).__name__}.")
 
 
 def delay_of(error: BaseException) -> float | None:

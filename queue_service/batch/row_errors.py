@@ -8,7 +8,7 @@ from sqlalchemy.exc import DataError, IntegrityError
 
 from queue_service.batch.progress import RowError
 from queue_service.batch.sources.base import SourceError, SourceFile
-from queue_service.outcomes import Fail
+from queue_service.outcomes import REASON_IS_AN_EXCEPTION, Fail
 from queue_service.tracebacks import describe, headline, storable
 
 _LONGEST_REASON = 1000
@@ -46,7 +46,8 @@ def reason_for_cells(error: BaseException) -> str:
 def reason_in(stored_error: str) -> str:
     """Like `reason_for_user`, for the error of an item, of which only the text is left."""
     kind, _, reason = headline(stored_error).partition(": ")
-    return reason if kind == f"{Fail.__module__}.{Fail.__name__}" else ""
+    is_fail = kind == f"{Fail.__module__}.{Fail.__name__}"
+    return reason if is_fail and REASON_IS_AN_EXCEPTION not in stored_error else ""
 
 
 def stopped_at(text: str, label: Any, earlier_errors: int, max_errors: int | None) -> str:

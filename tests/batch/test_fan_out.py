@@ -114,6 +114,24 @@ def test_items_that_fail_or_are_cancelled_or_deleted_are_row_errors(service, app
     assert app.seen[:4] == [0, 4, 5, "next"]
 
 
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("cause", ["raised", "given to Fail", "met in the payload"])
+def test_the_text_of_an_exception_is_never_the_reason_of_a_row(service, app, cause):
+    def fail(n, item):
+        error = OSError("/srv/private")
+        raise error if cause == "raised" else Fail(error)
+
+    app.on_item = fail
+    batch_id = app.enqueue(1, max_errors=1)
+    if cause == "met in the payload":
+        with service.database.engine.begin() as connection:
+            change = text("UPDATE qs_items SET data = :data WHERE queue = 'q'")
+            connection.execute(change, {"data": b'"no number"'})
+    assert service.process_batch(batch_id, None).success
+    [error] = service.batch_errors(batch_id)
+    assert (error.reason, "private" in error.error) == ("", cause != "met in the payload")
+
+
 def test_one_error_too_many_cancels_the_rest_and_resuming_runs_them(service, app):
     batch_id = app.enqueue(30, max_errors=1)
     app.bad |= {2, 4}
