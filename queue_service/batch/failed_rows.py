@@ -19,6 +19,8 @@ from queue_service.errors import SetupError
 #: The batch's own user sees this in place of an exception's text.
 UNEXPLAINED = "This row could not be processed."
 _PAGE = 200
+#: At the default width, a spreadsheet would show only the first word or two of a reason.
+_ADDED_WIDTHS = {"A": 22, "B": 70}
 #: A workbook writes these as `_x000D_`: what XML forbids or changes, and text that looks like that.
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -86,6 +88,8 @@ def _write_workbook(
         workbook.create_sheet().sheet_state = "hidden"  # The rows keep their sheet's index.
     worksheet = workbook.create_sheet(sheet if isinstance(sheet, str) else "Failed rows")
     workbook.active = len(workbook.sheetnames) - 1
+    for letter, characters in _ADDED_WIDTHS.items():
+        worksheet.column_dimensions[letter].width = characters
 
     def as_text(text: str) -> Cell:
         cell = WriteOnlyCell(worksheet, _NOT_XML.sub(lambda m: f"_x{ord(m[0]):04X}_", text))

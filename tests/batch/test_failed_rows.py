@@ -100,6 +100,7 @@ def test_failed_workbook_rows_are_a_workbook_that_reads_again(upload, tmp_path, 
     assert path.name == "failed-rows.xlsx"
     _, [path] = upload(XlsxRows(path, sheet=sheet))
     workbook = openpyxl.load_workbook(path)
+    assert workbook.active.column_dimensions["B"].width > 50  # The reasons can be read.
     assert {c.data_type for row in workbook.active for c in row if c.value} == {"s"}
     assert [cell.value for cell in workbook.active[2]][:3] == ["2", "=Say yes, 🎉.", "=1+1"]
     for row in list(workbook.active)[1:]:

@@ -129,7 +129,9 @@ def _guess_header(rows: list[_Row]) -> tuple[_Row, bool]:
             # One column, with a separator in few values. Words above a gap may be a title.
             return rows[0], not (" " in rows[0].cells[0].strip() and _only_gap(rows) in (1, 2, 3))
         is_prose = all(cell.startswith(" ") for row in table for cell in row.cells[1:])
-        if is_prose or not _most(row.filled > 1 for row in table):
+        # A header that names only its first column looks like a title, but has data right below it.
+        is_data = table[0].number == rows[0].number + 1 and not table[0].is_words
+        if is_prose or is_data or not _most(row.filled > 1 for row in table):
             return rows[0], False
     if gap := _only_gap(table):
         above, below = table[:gap], table[gap:]

@@ -63,9 +63,11 @@ class Columns:
         if header.doubt and not (names and missing):
             raise header.doubt
         if missing:
+            noun, pronoun = ("columns", "them") if len(missing) > 1 else ("column", "it")
             raise FileFault(
-                f"is missing the column {', '.join(map(repr, missing))}. Its header, in row"
-                f" {header.row}, has: {', '.join(filter(None, names)):.500}. Add or rename it."
+                f"is missing the {noun} {', '.join(map(repr, missing))}. Its header, in row"
+                f" {header.row}, has: {', '.join(filter(None, names)):.500}. Add or rename"
+                f" {pronoun}."
             )
         if sum(map(len, header.cells)) > _LONGEST_HEADER:
             raise FileFault(

@@ -136,8 +136,8 @@ class XlsxRows(Source[FileRow]):
         for key, cell in zip(table.keys, cells, strict=False):
             if cell == NO_RESULT and (fold(key) in wanted if wanted else key):
                 return BadRow(
-                    f"The formula under {key!r} has no saved result. Open the workbook in a"
-                    " spreadsheet, and save it again."
+                    f"The formula under {key!r} has no saved result. Type its value, or open the"
+                    " original workbook in a spreadsheet and save it again."
                 )
         return table.row(_without_formulas(cells))
 
