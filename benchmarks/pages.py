@@ -3,6 +3,7 @@
 import subprocess
 from collections.abc import Iterator
 from functools import partial
+from math import ceil
 from typing import Any
 from unittest.mock import patch
 
@@ -43,7 +44,7 @@ def pages(bench: Bench) -> Iterator[Result]:
 @scenario
 def search(bench: Bench) -> Iterator[Result]:
     """The first page of search results, over a million items and 100,000 failures."""
-    count = bench.size(1_000_000, quick=2_000)
+    count = bench.size(1_000_000, quick=12_000)
     for database in bench.databases:
         with bench.scope():
             service = bench.service(bench.url(database))
@@ -52,10 +53,10 @@ def search(bench: Bench) -> Iterator[Result]:
             _fill(service, count, None, group=lambda member: f"customer:{member['id'] % 10_000}")
             client = create_app(service, authorize=lambda request: True).test_client()
             texts = {"иванова": 1, "nobody at all": 0, "example.org": 100, "member123@": 2}
-            by_text = [partial(_search, client, text, "any", n) for text, n in texts.items()]
-            exact = {(wanted, "id"): 1, ("invoice:7", "key"): 1, ("acme", "group"): 1}
-            exact["customer:7", "group"] = min(50, count // 10_000 or 1) + (count // 100_000 or 1)
-            by_index = [partial(_search, client, *asked, n) for asked, n in exact.items()]
+            by_text = [partial(_search, client, text, n) for text, n in texts.items()]
+            exact = {wanted: 1, "invoice:7": 1, "acme": 1}
+            exact["customer:7"] = min(50, ceil(count / 10_000)) + ceil(count / 100_000)
+            by_index = [partial(_search, client, text, n) for text, n in exact.items()]
             where = f"{count:,} items, {TITLES[database]}"
             slowest = max(bench.medians(*by_text))
             yield Result(
@@ -118,9 +119,9 @@ def _slowest_page(service: QueueService) -> float:
     return max(timed(partial(visit, path)) for path in _PAGES)
 
 
-def _search(client: FlaskClient, text: object, field: str, matches: int) -> float:
+def _search(client: FlaskClient, text: object, matches: int) -> float:
     def visit() -> None:
-        page = client.get("/search", query_string={"q": text, "in": field})
+        page = client.get("/search", query_string={"q": text})
         expect(page.text.count('aria-label="Select item'), matches, f"matches of {text}")
 
     return timed(visit)

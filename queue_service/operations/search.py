@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from heapq import merge
-from itertools import islice
+from itertools import groupby, islice
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from queue_service.backends.base import Backend, Feature
-from queue_service.backends.records import RESERVED, STATES, Found, State, StoredItem
+from queue_service.backends.records import RESERVED, STATES, Filter, Found, State, StoredItem
 from queue_service.backends.searching import Excerpt, TextSearch
 from queue_service.errors import DatabaseUnavailable, UsageError
 from queue_service.operations.causes import cause_of, fixed_part
@@ -18,10 +18,12 @@ from queue_service.operations.contents import PAGE, PREVIEW, backend_of
 from queue_service.operations.overview import QueueStatus, held_groups
 from queue_service.queues.item import ItemInfo
 from queue_service.queues.item_options import checked_filter
+from queue_service.queues.names import check_key
 from queue_service.queues.queue import IDS_AT_ONCE, pages_of
 from queue_service.service import QueueService
 
-Field = Literal["any", "id", "key", "group"]
+#: "whole" stands for the id, the key and the group together.
+Field = Literal["any", "whole", "id", "key", "group"]
 
 LONGEST_TEXT = 500
 #: A search asks for one page at first, and then for ten times as many, up to this number.
@@ -45,8 +47,24 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def item_id(self) -> int | None:
-        number = _ID.fullmatch(self.text) if self.field in ("any", "id") else None
+        number = _ID.fullmatch(self.text) if self.field in ("any", "whole", "id") else None
         return int(number[1]) if number else None
+
+    def filters(self) -> list[Filter]:
+        """What to ask a backend for. An id needs no filter, because its item is fetched."""
+        text, field = self.text, self.field
+        part = (field == "any" and text) or (self.cause and fixed_part(self.cause))
+        base = checked_filter(None, None, part, None)._replace(
+            states=self.states, search_groups=True, repeating=self.repeating
+        )
+        if field == "any" or not text:
+            return [base]
+        filters = []
+        if field in ("key", "whole"):
+            filters.append(base._replace(key=check_key(text)))
+        if field in ("group", "whole"):
+            filters.append(base._replace(group=check_key(text, "The group")))
+        return filters
 
 
 class Row(NamedTuple):
@@ -68,12 +86,7 @@ class Search:
         if len(query.text) > LONGEST_TEXT:
             raise UsageError(f"A search has at most {LONGEST_TEXT} characters. Give a part of it.")
         self._service, self._query = service, query
-        given = {query.field: query.text or None}
-        text = given.get("any") or (query.cause and fixed_part(query.cause))
-        self._filter = checked_filter(given.get("key"), given.get("group"), text, None)._replace(
-            states=query.states, search_groups=True, repeating=query.repeating
-        )
-        self._text = TextSearch(query.text)
+        self._filters, self._text = query.filters(), TextSearch(query.text)
         #: A sentence for each place that could not be searched, or not wholly.
         self.gaps: list[str] = []
 
@@ -109,10 +122,17 @@ class Search:
             self.gaps.append(f"Some queues were not searched. {error}")
 
     def _ask(self, backend: Backend, queues: list[str] | None) -> Iterator[Found]:
-        query, wanted, size = self._query, self._filter, PAGE + 1
-        by_id = backend.get_items([query.item_id], cut=0) if query.item_id else []
+        item_id = self._query.item_id
+        by_id = backend.get_items([item_id], cut=0) if item_id else []
         yield from map(Found.of, filter(self._is_wanted, by_id))
-        while query.field != "id" or not query.text:
+        each = (self._find(backend, queues, wanted) for wanted in self._filters)
+        # An item's key may equal its group, and then both find it.
+        for _, twins in groupby(merge(*each, reverse=True), key=lambda found: found.id):
+            yield next(twins)
+
+    def _find(self, backend: Backend, queues: list[str] | None, wanted: Filter) -> Iterator[Found]:
+        query, size = self._query, PAGE + 1
+        while True:
             page = backend.find(queues, wanted, size)
             kept_here = {name for name in {f.queue for f in page} if self._has(backend, name)}
             found = [f for f in page if f.queue in kept_here and f.id != query.item_id]
@@ -151,8 +171,16 @@ class Search:
             return Excerpt("id", "", str(stored.id), "")
         if field == "any" and text:
             return self._text.excerpt(stored.key, stored.group, stored.payload, stored.errors)
-        is_equal = {"key": stored.key, "group": stored.group}.get(field) == text
-        return Excerpt(field, "", text, "") if is_equal else None
+        for name, value in {"key": stored.key, "group": stored.group}.items():
+            if field in (name, "whole") and value == text:
+                return Excerpt(name, "", text, "")
+        return None
+
+
+def has_more_than(service: QueueService, count: int, query: Query) -> bool:
+    """Whether the service's own database has more items in the query's queue and states."""
+    queues = None if query.queue is None else [query.queue]
+    return len(service.backend.find(queues, Filter(states=query.states), count + 1)) > count
 
 
 def listed_ids(

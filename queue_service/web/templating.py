@@ -19,7 +19,7 @@ from queue_service.web.context import service, take_notice
 
 _FARTHEST_PAGE = 10**9
 #: The arguments that say what a page shows.
-_ARGUMENTS = ("name", "state", "page", "span", "q", "in", "error", "part")
+_ARGUMENTS = ("name", "state", "page", "span", "q", "in", "error", "part", "read_all")
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,34 @@ def test_a_search_shows_what_matched_in_each_field_with_failures_first(service, 
         assert listed(operator.visit(f"/search?{query}")) == ids, query
 
 
+def test_a_whole_id_key_or_group_skips_the_long_parts(service, queue, operator, monkeypatch):
+    monkeypatch.setattr(search, "_SHORT_PART", 2)
+    by_id = queue.create_item("x", delay=60)
+    text = str(by_id)
+    failure = failed_item(queue, f"order {text}")
+    names = [{"key": text}, {"group": text}, {"key": text, "group": text}]
+    whole = [service.queue(f"q{n}").create_item("x", **o) for n, o in enumerate(names)]
+    in_data = queue.create_item(f"order {text} " + "x" * 300)
+    page = operator.visit(f"/search?q={text}")
+    assert listed(page) == [failure, by_id, *whole[::-1]]
+    assert "errors of the queued items were not searched" in words(page)
+    link = re.search(r'href="/admin/queues([^"]*)">Search them too', page.text)[1]
+    assert in_data in listed(operator.visit(link.replace("&amp;", "&")))
+    for part_of_a_text in ("order", "x" * 300):
+        other = operator.visit(f"/search?q={part_of_a_text}")
+        assert in_data in listed(other)
+        assert "not searched" not in other.text
+    operator.press(operator.press(page, "Cancel all 4"), "Cancel 4 items")
+    assert queue.get_item(in_data).state == "waiting"
+
+
+@sqlite
+def test_a_key_or_group_with_spaces_around_it_can_be_found(queue, operator):
+    padded, _ = (queue.create_item(0, key=name, group=name) for name in (" a ", "a"))
+    for field in ("key", "group"):
+        assert listed(operator.visit(f"/search?q=+a+&in={field}")) == [padded]
+
+
 def test_a_search_covers_every_state_but_not_the_items_of_hooks(service, queue, operator, advance):
     service.cron(name="hook")(lambda: None)
     service.crontab.force(service.crontab.named(()))
