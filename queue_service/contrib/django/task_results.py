@@ -90,6 +90,13 @@ def build(
     return result
 
 
+def mark_successful(running: TaskResult[..., Any], value: Any) -> None:
+    """Like Django's own backends, change it in place, which is quicker than building another."""
+    object.__setattr__(running, "status", TaskResultStatus.SUCCESSFUL)
+    object.__setattr__(running, "finished_at", as_setting(now()))
+    object.__setattr__(running, "_return_value", value)
+
+
 def enqueued(task: Task[..., Any], call: Call, alias: str, result_id: str) -> TaskResult[..., Any]:
     return build(task, call, alias, result_id, TaskResultStatus.READY, now(), [])
 

@@ -79,13 +79,15 @@ class TaskWorker:
             raise
         finally:
             cast(SlotClaim, item.lease).withdraw_report(item.item_id)
-        attempts, ended = [*earlier, attempt], task_results.now()
-        result = build(TaskResultStatus.SUCCESSFUL, item.created, attempts, ended, returned.value)
         if is_atomic:
-            transaction.on_commit(partial(self._send_finished, result))
+            transaction.on_commit(partial(self._send_success, running, returned))
         else:
-            self._send_finished(result)
+            self._send_success(running, returned)
         return returned
+
+    def _send_success(self, running: Any, returned: Returned) -> None:
+        task_results.mark_successful(running, returned.value)
+        self._send_finished(running)
 
     def _send_finished(self, result: Any) -> None:
         task_finished.send_robust(self._sender, task_result=result)
@@ -96,7 +98,8 @@ def _storable(value: Any, attempt: Attempt, queue: str) -> Returned:
     if value is None:
         return Returned(value, attempt.started, attempt.runner)
     try:
-        value = json.loads(json.dumps(normalize_json(value)))
+        if isinstance(value := normalize_json(value), dict | list):
+            value = json.loads(json.dumps(value))  # Every key becomes a string.
         returned = Returned(value, attempt.started, attempt.runner)
         service.registry.workers[queue].settings.results.encode(returned, "The result")
     except Exception as error:
