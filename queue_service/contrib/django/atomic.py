@@ -17,7 +17,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from queue_service.backends.sql.connector import Work
 from queue_service.backends.sql.dialects import statements
 from queue_service.backends.sql.worker.transaction import SQLWorkerTransaction
-from queue_service.contrib.django.wrappers import overridden
+from queue_service.contrib.django.wrappers import override
 from queue_service.errors import DatabaseError, SetupError, UsageError
 from queue_service.runner.calls import call_user
 from queue_service.tracebacks import describe
@@ -48,8 +48,8 @@ class AtomicTransaction(SQLWorkerTransaction):
             for alias in connections:
                 if alias != DEFAULT_DB_ALIAS:
                     undo.enter_context(connections[alias].execute_wrapper(_refuse_writes))
-            undo.enter_context(
-                overridden(
+            undo.callback(
+                override(
                     self._wrapper,
                     connection=proxy,
                     autocommit=False,

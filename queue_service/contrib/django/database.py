@@ -25,6 +25,7 @@ from queue_service.contrib.django.connections import FreshConnections
 from queue_service.contrib.django.harness import shared_with_async_code, simulated_autocommit
 from queue_service.contrib.django.wrappers import real_connection
 from queue_service.errors import SetupError, UsageError
+from queue_service.runner.around import AroundCall
 
 T = TypeVar("T")
 
@@ -37,9 +38,9 @@ class DjangoDatabase(Database):
     def __init__(self, target: urls.Target, **_: Any) -> None:
         super().__init__(target, auto_migrate=False)
         self._name = self._configured_name = _name()
-        self._around_call: Callable[[], AbstractContextManager[None]] = FreshConnections
+        self._around_call: AroundCall = FreshConnections
 
-    def around_call(self) -> AbstractContextManager[None]:
+    def around_call(self) -> AbstractContextManager[Any]:
         """What is held around each call of the user's code."""
         return self._around_call()
 

@@ -1,7 +1,7 @@
 """What the harness needs of Django, so that the user's code behaves in a test as in a runner."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any
 
 from django.db import connections
@@ -10,7 +10,7 @@ from queue_service.backends.sql.connector import CALL_TIMEOUT
 from queue_service.backends.sql.dialects.connection import Mode
 from queue_service.backends.sql.pool import Pool
 from queue_service.contrib.django.connections import on_thread_for_async_code
-from queue_service.contrib.django.wrappers import overridden
+from queue_service.contrib.django.wrappers import override
 
 
 @contextmanager
@@ -25,8 +25,7 @@ def shared_with_async_code() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def simulated_autocommit(wrapper: Any, borrowed: Pool) -> Iterator[None]:
+def simulated_autocommit(wrapper: Any, borrowed: Pool) -> AbstractContextManager[Any]:
     """Hide a `TestCase`'s transaction from Django, whose own transactions become savepoints.
 
     Otherwise a database error in a plain worker would break the test's transaction, and its
@@ -59,21 +58,22 @@ def simulated_autocommit(wrapper: Any, borrowed: Pool) -> Iterator[None]:
             statement.commit()
             return result
 
-    with (
-        closing(own),
-        wrapper.execute_wrapper(under_savepoint),
-        overridden(
+    undo = ExitStack()
+    undo.callback(own.close)
+    undo.callback(
+        override(
             wrapper,
             autocommit=True,
             in_atomic_block=False,
+            execute_wrappers=[*wrapper.execute_wrappers, under_savepoint],
             _set_autocommit=set_autocommit,
             _start_transaction_under_autocommit=lambda: set_autocommit(False),
             _commit=lambda: end(True),
             _rollback=lambda: end(False),
             close=close,
-        ),
-    ):
-        yield
+        )
+    )
+    return undo
 
 
 def _swap(wrapper: Any) -> Any:

@@ -1,16 +1,14 @@
 """Changes for a while what one of Django's `DatabaseWrapper`s knows of its transaction."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 #: While a wrapper is overridden, this attribute of it has its real state.
 _REAL = "_queue_service_real_state"
 
 
-@contextmanager
-def overridden(wrapper: Any, **attributes: Any) -> Iterator[None]:
-    """Give it these attributes, and otherwise no savepoints, callbacks or errors."""
+def override(wrapper: Any, **attributes: Any) -> Callable[[], None]:
+    """Give it these attributes, and no savepoints, callbacks or errors. Return what undoes that."""
     state = vars(wrapper)
     attributes = {
         "atomic_blocks": [],
@@ -27,12 +25,13 @@ def overridden(wrapper: Any, **attributes: Any) -> Iterator[None]:
     }
     earlier = {name: state[name] for name in attributes if name in state}
     state.update(attributes)
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for name in attributes.keys() - earlier:
             del state[name]
         state.update(earlier)
+
+    return restore
 
 
 def real_connection(wrapper: Any) -> tuple[Any, bool]:

@@ -1,6 +1,7 @@
 """What atomic workers, hooks and steps do, with a real runner and alike within a TestCase."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from asgiref.sync import async_to_sync
@@ -194,6 +195,18 @@ class Cases:
             item = self.run_task(task, function)
             assert (item.state, "IntegrityError" in item.error) == ("failed", True), item.error
         assert names() == ["async", "at once", "callback", "first"]
+
+    def test_an_error_that_cannot_be_changed_is_stored_as_it_is(self):
+        @dataclass(frozen=True)
+        class Frozen(Exception):
+            pass
+
+        def work():
+            raise Frozen
+
+        for task in (jobs.plain, jobs.atomic):
+            error = self.run_task(task, work).error
+            assert ("Frozen" in error, "FrozenInstanceError" in error) == (True, False), error
 
     def test_async_code_reaches_the_database_and_enqueues(self):
         async def work():
