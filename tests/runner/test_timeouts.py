@@ -176,6 +176,44 @@ def test_threads_that_all_spin_still_time_out(site, queue):
     assert len(queue.failed_items()) == 16
 
 
+@on_sqlite
+@pytest.mark.parametrize("last_to_end", ["successor", "recoverer"])
+def test_a_run_does_not_end_before_the_items_that_it_has_put_back(site, queue, last_to_end):
+    """The first process hands over and then dies. Its successor looks for items too early."""
+    site.write(f"""
+        import atexit
+
+        ROLES = ["first", "successor", "recoverer", "later"]
+        role = next((role for role in ROLES if not (HERE / role).exists()), "later")
+        (HERE / role).touch()
+
+        @atexit.register
+        def end():
+            (HERE / f"{{role}} ended").touch()
+            if role == {last_to_end!r}:
+                wait_for("recoverer ended")
+                time.sleep(0.3)
+
+        if role in ("successor", "recoverer"):
+            wait_for("recoverer" if role == "successor" else "successor ended")
+
+        service.worker("hangs", timeout=0.3, max_attempts=1)(lambda n: wait_for("never"))
+
+        @service.worker("q")
+        def work(n):
+            if role == "first":
+                wait_for("successor")
+                os._exit(1)
+            note(n)
+
+        if role == "first":
+            service.queue("hangs").create_item(0)
+    """)
+    queue.create_item(1)
+    site.run("queue-cron", "--threads", 2, "--time-limit", 80)
+    assert (site.notes(), queue.number_of_items()) == (["1"], 0)
+
+
 def test_a_timeout_restarts_no_other_item_and_holds_up_no_new_one(site, service, queue):
     site.write("""
         service.worker("q", timeout=0.3, max_attempts=2, backoff=0)(lambda n: wait_for("never"))

@@ -74,7 +74,8 @@ class ChildProcess:
     ) -> None:
         self.table = SlotTable(options.slots, supervised=True)
         self.only_recovers = only_recovers
-        self.state, self._since = State.IMPORTING, monotonic()
+        self.started_at = self._since = monotonic()
+        self.state = State.IMPORTING
         self.milestones: set[Milestone] = set()
         self.error: QueueServiceError | None = None
         self.has_recorded = False

@@ -45,6 +45,8 @@ class Restarter:
         self._orphans: list[OrphanedClaim] = []
         self._is_stopping = self._has_finished = False
         self._failed_starts = 0
+        #: When a child that only recovers last ended. An older child may have missed its items.
+        self._recovered_at = -inf
 
     @property
     def is_over(self) -> bool:
@@ -112,9 +114,11 @@ class Restarter:
         did_work = child.has_recorded or any(status.item_id for status in child.table.statuses())
         self._failed_starts = 0 if ended_well or did_work else self._failed_starts + 1
         self.start_at = now + min(0.1 * (2 ** min(self._failed_starts, 10) - 1), _LONGEST_PAUSE)
-        if not child.only_recovers:
-            is_complete = ended_well and not child.table.closed
-            self._has_finished = is_complete or now >= self.options.deadline
+        if child.only_recovers:
+            self._recovered_at = now
+        is_complete = ended_well and not child.table.closed
+        has_seen_all = is_complete and child.started_at >= self._recovered_at
+        self._has_finished = has_seen_all or now >= self.options.deadline
 
         stays_up = self.options.forever and not self._is_stopping
         if not imported:  # A daemon waits for a broken deploy to be repaired.
