@@ -1,11 +1,12 @@
 import subprocess
 import sys
+from dataclasses import dataclass
 from textwrap import dedent
 
 import pytest
 from flask import Flask, current_app, g, url_for
 from flask_sqlalchemy import SQLAlchemy
-from sqlalchemy import text, update
+from sqlalchemy import inspect, text, update
 from sqlalchemy.orm import Mapped, mapped_column
 
 from queue_service import QueryRows, SetupError
@@ -129,9 +130,9 @@ WRITES = [
     lambda: db.session.delete(db.session.get(Entry, 1)),
     lambda: db.session.execute(update(Entry).values(note=1)),
     lambda: db.session.execute(text("/* tag */ DELETE\nFROM entry")),
-    lambda: db.session.execute(text("WITH one AS (SELECT 1) DELETE FROM entry WHERE n = 0")),
     lambda: db.session.add(Elsewhere(n=1)),
     in_own_context,
+    lambda: (db.session.add(Entry(n=2)), db.session.remove()),
 ]
 NO_LOSS = [
     lambda: db.session.get(Entry, 1, with_for_update=True),
@@ -156,6 +157,78 @@ def test_a_call_that_leaves_writes_uncommitted_fails_once_and_says_why(service, 
     assert sorted(item.data for item in failed) == list(range(len(WRITES)))
     assert all("parameter named session" in item.errors[-1].text for item in failed)
     assert entries() == [1, 4]
+
+
+@on_sqlite
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("ending", ["commit", "remove", "close", "rollback"])
+def test_the_apps_own_teardown_neither_hides_lost_writes_nor_has_saved_ones_fail(
+    app, entries, ending, is_early
+):
+    with FlaskService() as service:
+        steps = [
+            lambda: service.init_app(app, db),
+            lambda: app.teardown_appcontext(lambda _: getattr(db.session, ending)()),
+        ]
+        for step in steps[::-1] if is_early else steps:
+            step()
+        service.task(name="t")(lambda: db.session.add(Entry(n=1))).enqueue()
+        failed = service.run_queues().failed
+    assert (failed, entries()) == ((0, [1]) if ending == "commit" else (1, []))
+
+
+@pytest.mark.parametrize(
+    ("sql", "options"),
+    [
+        ("DELETE FROM entry", {}),
+        ("DELETE FROM entry", {"isolation_level": "AUTOCOMMIT"}),
+        ("WITH one AS (SELECT 1) DELETE FROM entry", {}),
+        ("DROP TABLE entry", {}),
+    ],
+)
+def test_a_statement_fails_its_call_exactly_if_it_is_lost(service, app, backend, sql, options):
+    if backend == "mysql":  # MariaDB has no WITH before a DELETE.
+        sql = sql.removeprefix("WITH one AS (SELECT 1) ")
+
+    @service.task
+    def task():
+        db.session.connection(execution_options=options)
+        db.session.execute(text(sql))
+
+    with app.app_context():
+        db.session.add(Entry(n=1))
+        db.session.commit()
+    task.enqueue()
+    failed = service.run_queues().failed
+    with app.app_context():
+        assert failed == (inspect(db.engine).has_table("entry") and Entry.query.count())
+
+
+@on_sqlite
+def test_remove_drops_uncommitted_writes_within_a_transaction_too(service, entries):
+    @service.task
+    def task(session):
+        for n in range(4):
+            db.session.add(Entry(n=n))
+            db.session.commit() if n % 2 else db.session.flush()
+            db.session.remove()
+
+    task.enqueue()
+    assert (service.run_queues().ok, entries()) == (True, [1, 3])
+
+
+@on_sqlite
+def test_an_error_that_cannot_be_changed_passes_through_the_app_context(service):
+    @dataclass(frozen=True)
+    class Declined(Exception):
+        code: int
+
+    @service.task(max_attempts=1)
+    def task():
+        raise Declined(402)
+
+    task.enqueue()
+    assert service.run_queues().problems[0].endswith("Declined: 402")
 
 
 def test_a_model_on_another_database_is_refused_within_a_transaction(service):
@@ -200,6 +273,51 @@ def test_an_app_on_an_in_memory_sqlite_is_tested_within_its_sessions_transaction
             assert Entry.query.count() == 1
         db.session.rollback()
         assert Entry.query.count() == 0
+
+
+@pytest.fixture(params=["stored", "in memory"])
+def tested_app(request, app, service):
+    if request.param == "in memory":
+        service.init_app(app := make_app("sqlite://"), db)
+    with app.app_context():
+        db.create_all()
+        with Harness(service, db.session) as harness:
+            yield app, harness
+
+
+def test_in_a_tests_transaction_a_plain_call_shares_it_and_cannot_end_it(service, tested_app):
+    @service.task
+    def read():
+        write.enqueue(Entry.query.count() + 1)
+
+    @service.task
+    def write(n: int):
+        for end in (db.session.rollback, db.session.commit):
+            db.session.add(Entry(n=n))
+            db.session.flush()
+            end()
+
+    db.session.add(Entry(n=1))
+    db.session.flush()
+    read.enqueue()
+    assert (tested_app[1].drain().processed, Entry.query.count()) == (2, 2)
+    db.session.rollback()
+    assert Entry.query.count() == 0
+
+
+def test_the_harness_goes_on_after_a_view_has_committed_the_tests_session(service, tested_app):
+    app, harness = tested_app
+    task = service.task(name="t")(lambda session: db.session.add(Entry(n=Entry.query.count())))
+
+    @app.post("/")
+    def view():
+        task.using(connection=db.session).enqueue()
+        db.session.commit()
+        return ""
+
+    for count in (1, 2):
+        assert app.test_client().post("/").status_code == 200
+        assert (harness.drain().processed, Entry.query.count()) == (1, count)
 
 
 @on_sqlite

@@ -50,6 +50,8 @@ class Database(Connector):
         self._async_limit = async_transactions
         self._async_worker_engine: Engine | None = None
         self._schema: str | None = None
+        #: While the harness works inside a test's transaction, this returns its connection.
+        self.test_connection: Callable[[], Connection] | None = None
 
     def move_to(self, target: urls.Target, session_factory: Any) -> None:
         """Become that database in place, for a service that is made before its app."""
@@ -73,18 +75,18 @@ class Database(Connector):
         is_connection = isinstance(target, Connection) or hasattr(target, "get_bind")
         if hasattr(target, "run_sync"):
             raise UsageError("The harness cannot work in an async transaction. Give it the engine.")
-        connection = _connection_of(target) if is_connection else None
+        current = _following(target) if is_connection else None
+        connection = current() if current else None
         restore = self.retarget(
             urls.of_engine(connection.engine) if connection else target or "memory://"
         )
+        self.test_connection = current
         try:
             if connection and connection.dialect.name in ("mysql", "mariadb"):
                 with closing(self):  # Making tables commits there, so another connection does it.
                     self.prepare()
             with (
-                self.borrowing(lambda: _lend(connection, self.dialect))
-                if connection
-                else nullcontext()
+                self.borrowing(lambda: _lend(current(), self.dialect)) if current else nullcontext()
             ):
                 self.prepare()
                 yield
@@ -252,6 +254,20 @@ class Database(Connector):
             raise SetupError(
                 f"The schema in {self} is missing or out of date. Run: {self._migrate_command}"
             )
+
+
+def _following(given: Any) -> Callable[[], Connection]:
+    """A session that commits or rolls back gives up its connection, and later takes another."""
+    own = given() if callable(given) else given  # A scoped session is another one within a call.
+    connection = _connection_of(own)
+
+    def current() -> Connection:
+        nonlocal connection
+        if connection.closed:
+            connection = _connection_of(own)
+        return connection
+
+    return current
 
 
 def _lend(connection: Connection, dialect: Dialect) -> tuple[Any, bool]:

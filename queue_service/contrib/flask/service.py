@@ -1,8 +1,7 @@
 """The extension itself. It gives the service its database, and each call an app context."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from contextvars import copy_context
 from typing import Any, Never
 
@@ -55,13 +54,12 @@ class FlaskService(QueueService):
         self._site = app, db
         if app.extensions.get("queue_service") is not self:
             app.extensions["queue_service"] = self
-            sessions.install(app, db)
+            sessions.install(db)
             commands.add(app, db, self)
             _hide_tables_from_migrate(app)
             appcontext_pushed.connect(_hide_tables_from_migrate, app)  # Migrate may come later.
 
-    @contextmanager
-    def _app_context(self) -> Iterator[None]:
+    def _app_context(self) -> ExitStack:
         if self._site is None:
             raise SetupError(_NO_APP)
         app, db = self._site
@@ -70,8 +68,8 @@ class FlaskService(QueueService):
             for variable in copy_context():
                 if variable.name == "flask.request_ctx":
                     stack.callback(variable.reset, variable.set(None))
-            with sessions.watching(db), app.app_context():
-                yield
+            sessions.push_app_context(stack, app, db, self.database)
+            return stack.pop_all()
 
 
 def _hide_tables_from_migrate(app: Flask) -> None:
