@@ -125,7 +125,7 @@ class QueueService:
     @asynccontextmanager
     async def lifespan(self, _app: object = None, /) -> AsyncIterator[None]:
         """Meanwhile, async code that we call in this process runs on the caller's event loop."""
-        with event_loop.adopting_running_loop():
+        async with event_loop.adopting_running_loop():
             yield
 
     def migrate(self) -> None:

@@ -7,9 +7,9 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -58,19 +58,27 @@ _lock = threading.Lock()
 _own: _OwnLoop | None = None
 #: The app's loops that are used in place of ours. The last one counts.
 _adopted: list[asyncio.AbstractEventLoop] = []
+#: The claims and calls that are running on one of the app's loops.
+_users: dict[object, asyncio.AbstractEventLoop] = {}
 #: A fork keeps its parent's loops here. Closing one would unregister the parent's sockets.
 _inherited: list[object] = []
 
 
-def get() -> asyncio.AbstractEventLoop:
+def get(users: Iterable[object] = ()) -> asyncio.AbstractEventLoop:
+    """An app's loop is kept running until each of `users` has been given to `release`."""
     global _own
     with _lock:
         if _adopted:
+            _users.update(dict.fromkeys(users, _adopted[-1]))
             return _adopted[-1]
         if _own is None:
             _own = _OwnLoop()
             _own.start()
         return _own.loop
+
+
+def release(user: object) -> None:
+    _users.pop(user, None)
 
 
 def is_this_thread() -> bool:
@@ -80,8 +88,9 @@ def is_this_thread() -> bool:
     return loop is not None and loop is running_loop()
 
 
-@contextmanager
-def adopting_running_loop() -> Iterator[None]:
+@asynccontextmanager
+async def adopting_running_loop() -> AsyncIterator[None]:
+    """Leaving waits for what has begun there, which the loop's end would cancel or strand."""
     loop = asyncio.get_running_loop()
     with _lock:
         _adopted.append(loop)
@@ -90,15 +99,16 @@ def adopting_running_loop() -> Iterator[None]:
     finally:
         with _lock, suppress(ValueError):  # A fork has forgotten it.
             _adopted.remove(loop)
-
-
-def call_soon(function: Callable[[], object]) -> None:
-    get().call_soon_threadsafe(function)
+        goes_on = loop in _adopted or (_own and loop is _own.loop)
+        while not goes_on and loop in _users.copy().values():
+            await asyncio.sleep(0.01)
 
 
 def run(function: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run it as a task with this thread's context variables, and wait for its end."""
-    loop, context, ended = get(), copy_context(), Future[T]()
+    context, ended = copy_context(), Future[T]()
+    loop = get([ended])
+    ended.add_done_callback(release)
     started: list[asyncio.Task[None]] = []
 
     async def report() -> None:
@@ -128,6 +138,7 @@ def _leave_to_parent() -> None:
     global _lock, _own
     _inherited.extend((_own, *_adopted))
     _adopted.clear()
+    _users.clear()
     _lock, _own = threading.Lock(), None
 
 

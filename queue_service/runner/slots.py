@@ -35,7 +35,7 @@ class Slots:
 
     def start(self, executor: Executor, claims: list[SlotClaim]) -> None:
         if executor.queue.is_async:
-            event_loop.call_soon(lambda: self._start_tasks(executor, claims))
+            event_loop.get(claims).call_soon_threadsafe(self._start_tasks, executor, claims)
             return
         for claim in claims:
             with self._caller_lock:
@@ -100,6 +100,7 @@ class Slots:
         while self._ended_tasks:
             claim, ended_at = self._ended_tasks.popitem()
             claim.finish(ended_at)
+            event_loop.release(claim)
         self._on_finish()
 
 

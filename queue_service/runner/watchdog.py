@@ -36,7 +36,7 @@ class Watchdog:
         asked_at = self._asked_at
         if tasks and asked_at is None:
             self._asked_at = monotonic()
-            event_loop.call_soon(lambda: self._check_tasks(tasks))
+            event_loop.get().call_soon_threadsafe(self._check_tasks, tasks)
         elif asked_at is not None and monotonic() - asked_at > CANCEL_TIME:
             _check_blocked_loop(tasks)
         self._due_at = monotonic() + INTERVAL

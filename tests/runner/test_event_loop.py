@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy import text
@@ -72,6 +73,33 @@ def test_within_lifespan_it_is_the_apps_own_loop(service):
         assert asyncio.get_running_loop() not in loops[7:]
 
     asyncio.run(app())
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("kind", ["task", "step"])
+def test_the_end_of_lifespan_waits_for_the_calls_on_the_apps_loop(service, kind):
+    started, loops = asyncio.Event(), []
+
+    async def work():
+        started.set()
+        await asyncio.sleep(0.1)
+        loops.append(asyncio.get_running_loop())
+
+    if kind == "task":
+        service.task(work).enqueue()
+    else:
+        service.operation(name="step")(lambda context: work())
+        service.batch("Batch").add_operation("step").start()
+
+    async def app():
+        async with service.lifespan():
+            run = threads.submit(service.run_queues)
+            await started.wait()
+        return run, asyncio.get_running_loop()
+
+    with ThreadPoolExecutor() as threads:
+        run, loop = asyncio.run(app())
+    assert (run.result().ok, loops) == (True, [loop])
 
 
 @pytest.mark.only("sqlite")

@@ -90,9 +90,10 @@ def _from_url(target: Any, **options: Any) -> tuple[Engine, Dialect]:
     driver = url.drivername.partition("+")[2]
     if not driver or driver in _ASYNC_DRIVERS:
         url = url.set(drivername=kind.default_driver)
-    if driver == "asyncpg" and "ssl" in url.query:
-        mode = str(url.query["ssl"])
-        url = url.difference_update_query(["ssl"]).update_query_dict({"sslmode": mode})
+    if driver == "asyncpg":
+        renamed = {"sslmode": url.query["ssl"]} if "ssl" in url.query else {}
+        only_its_own = ["ssl", "prepared_statement_cache_size"]
+        url = url.difference_update_query(only_its_own).update_query_dict(renamed)
     dialect = kind(url, own_engine=True)
     return _create_engine(url, dialect, **options), dialect
 

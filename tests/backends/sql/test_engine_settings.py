@@ -135,6 +135,15 @@ def test_hide_parameters_holds_in_a_worker(url, backend, is_async):
     assert "parameters hidden" in seen[0]
 
 
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("query", ["ssl=disable", "prepared_statement_cache_size=0"])
+def test_an_option_that_only_asyncpg_has_may_stay_in_the_url(url, query):
+    theirs = make_url(with_driver(url, "asyncpg")).update_query_string(query, append=True)
+    with QueueService(create_async_engine(theirs)) as service:
+        service.queue("q").create_item(1)
+        assert service.queue("q").number_of_items() == 1
+
+
 @pytest.mark.parametrize("setting", ["connect_args", "creator", "listeners"])
 def test_an_async_engine_that_we_cannot_connect_like_is_refused(url, backend, setting):
     options = {
