@@ -41,7 +41,12 @@ def result(future: Future[T], timeout: float | None = None) -> T:
     """Wait for a thread's work, which goes on whatever becomes of the wait."""
     if not can_await():
         return future.result(timeout)
-    return wait(asyncio.wait_for(asyncio.shield(asyncio.wrap_future(future)), timeout))
+    work = asyncio.wrap_future(future)
+    try:
+        return wait(asyncio.wait_for(asyncio.shield(work), timeout))
+    except BaseException:
+        work.add_done_callback(lambda _: work.cancelled() or work.exception())  # Else it is logged.
+        raise
 
 
 def sleep(seconds: float) -> None:
