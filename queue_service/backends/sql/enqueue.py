@@ -59,27 +59,15 @@ def add(
         or placement.replace
     ):
         shared |= {"deadline": deadline, "series": stored}
-    position = tx.refine(now) if due == now else due  # It orders the items of a group.
-    total, item_id, has_turn = 0, None, set[int]()
+    has_twins, total, item_id = bool(placement.repeat or placement.replace), 0, None
+    # Items that are due go straight to their groups' backlogs. A claim moves the others there.
+    grouping = _Grouping(tx, shared, to_backlogs=due == now and not has_twins)
     for payloads, keys, names in new:
-        own = shared | {"slack": _slack(tx, max(payloads, key=len))}
         given = {"item_key": keys, "item_group": names, "data": payloads}
         columns: dict[str, list[Any]] = {name: each for name, each in given.items() if each}
-        has_twins = placement.repeat or placement.replace
-        if names:
-            hashes = {name: groups.hash_of(name) for name in dict.fromkeys(names)}
-            columns = {"group_hash": list(map(hashes.get, names)), **columns}
-            own |= {"expire": due, "position": position}
-        if names and has_twins:  # A replaced item keeps its id, so that cannot break a tie.
-            columns = {"position": list(range(position, position + len(names))), **columns}
-            position += len(names)
-            del own["position"]
-        if names and due == now and not has_twins:  # They go straight to their backlogs.
-            del own["expire"]
-            columns = {"expire": columns["group_hash"], **columns}
-            without = [group for group in hashes.values() if group not in has_turn]
-            groups.add_turns(tx, queue, dict.fromkeys(without, -placement.priority), now)
-            has_turn = has_turn.union(without) if len(has_turn) < _MOST_REMEMBERED else set()
+        columns = grouping.columns(names) | columns if names else columns
+        own = {name: value for name, value in shared.items() if name not in columns}
+        own["slack"] = _slack(tx, max(payloads, key=len))
         if has_twins:
             count, item_id = twins.add(tx, own, columns, placement, caller)
         else:
@@ -89,6 +77,33 @@ def add(
     if total:
         tx.announce(queue)
     return Added(total, item_id if total == 1 else None)
+
+
+class _Grouping:
+    """Gives the items of one call their places in their groups."""
+
+    def __init__(self, tx: Transaction, shared: dict[str, Any], *, to_backlogs: bool) -> None:
+        self._tx, self._shared, self._to_backlogs = tx, shared, to_backlogs
+        self._is_due = not shared["expire"]
+        self._position = tx.refine(shared["due"]) if self._is_due else shared["due"]
+        self._have_turns: set[int] = set()
+
+    def columns(self, names: list[str]) -> dict[str, list[Any]]:
+        by_name = {name: groups.hash_of(name) for name in dict.fromkeys(names)}
+        hashes, shared, count = list(map(by_name.get, names)), self._shared, len(names)
+        if self._to_backlogs:
+            self._add_turns([group for group in by_name.values() if group not in self._have_turns])
+            return {"group_hash": hashes, "expire": hashes, "position": [self._position] * count}
+        # A replaced item keeps its old id, which therefore cannot break a tie.
+        positions = [self._position + n * self._is_due for n in range(count)]
+        self._position += count * self._is_due
+        return {"group_hash": hashes, "expire": [shared["due"]] * count, "position": positions}
+
+    def _add_turns(self, hashes: list[int]) -> None:
+        queue, precedence, now = map(self._shared.__getitem__, ("queue", "precedence", "due"))
+        groups.add_turns(self._tx, queue, dict.fromkeys(hashes, precedence), now)
+        if len(self._have_turns) < _MOST_REMEMBERED:
+            self._have_turns.update(hashes)
 
 
 def _slack(tx: Transaction, payload: bytes) -> bytes | None:

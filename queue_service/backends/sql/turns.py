@@ -246,7 +246,7 @@ class Turns:
         """Short backlogs may have left room in a chunk, which is one call however full it is."""
         for turn in self._turns:
             if turn.is_long and turn.places:
-                count = len(turn.places or ()) + self._room
+                count = len(turn.places) + self._room
                 turn.places = self._read_long(turn.group, count)
             if left := [place for place in turn.places or () if place[2] not in self._offered]:
                 ids = [item_id for _, _, item_id in left]

@@ -98,7 +98,6 @@ def add(
 ) -> Added:
     """Add items that repeat, or that replace their twins. Their keys must be distinct."""
     queue, all_keys = shared["queue"], columns["item_key"]
-    names = columns.get("item_group") or [None] * len(all_keys)
     places, item_id = dict(zip(all_keys, range(len(all_keys)), strict=True)), None
     fresh = series.unique_value(tx) if placement.repeat else None if tx.dialect.locks_gaps else 1
     keys.lock(tx, queue, all_keys)
@@ -117,8 +116,8 @@ def add(
             if not placement.replace:
                 del places[key]
                 continue
-            own = {"data": columns["data"][places[key]], "item_group": names[places[key]]}
-            own |= {"position": columns["position"][places[key]]} if "position" in columns else {}
+            own = {"item_group": None, "group_hash": None}
+            own |= {name: values[places[key]] for name, values in columns.items()}
             if item_id := _replace(tx, twins, shared | own, placement):
                 del places[key]
         if not places:
@@ -163,8 +162,7 @@ def _replace(
     if earlier and earlier.repeat == placement.repeat and is_now:  # A tick that is due still runs.
         due = min(newest.due, new["due"])
         new |= {"due": due, "expire": due, "deadline": placement.deadline_for(due)}
-    group = new["item_group"]
-    tx.run(_REPLACE, ids=[newest.id], group_hash=group and groups.hash_of(group), **new)
+    tx.run(_REPLACE, ids=[newest.id], **new)
     groups.free(tx, [newest.id])
     ending = finish.Ending(new["queue"], "cancelled", placement.keep)
     finish.end_items(tx, [twin.id for twin in older], ending)
