@@ -56,5 +56,5 @@ neighbours:
 	else echo "Skipping Django 6, which needs Python 3.12 or later on PATH or in pyenv."; fi
 
 .venv/has-%: pyproject.toml .venv/has-pip
-	$(INSTALL) --editable ".[asyncio,beanstalkd,mysql,postgresql,web,xlsx]" --group $*
+	$(INSTALL) --editable ".[asyncio,beanstalkd,flask,mysql,postgresql,web,xlsx]" --group $*
 	@touch $@
