@@ -44,6 +44,8 @@ class RowCursor(Struct, rename={"after": "cursor", "page_size": "chunk", "commit
     errors: int = 0
     #: The seconds that it took to open the source. They say nothing of how long the rest will take.
     opening_time: float = 0
+    #: The seconds that the next page should take, at the pace of the last. 0 is for not known.
+    page_time: float = 0
     #: The row's function commits or rolls back, so each row needs a savepoint.
     commits: bool = False
     #: The next row has failed the operation, and its error is the batch's last row error.

@@ -93,7 +93,7 @@ class RowLoop:
         self._errors: list[bytes] = []
         self._failure: str | None = None
         limit = replay.rows if replay else cursor.page_size
-        transaction.expect_duration(target)
+        transaction.expect_duration(min(cursor.page_time or target, target))
         began = monotonic()
         page = self._without_visited(source.read(context, cursor.after, limit))
         self._read_at, self._locked_at = monotonic(), 0.0
@@ -106,6 +106,7 @@ class RowLoop:
             cursor.after = page.cursor_after(done)
             pace = max(self._time_spent() / done, (self._read_at - began) / len(page.rows))
             cursor.page_size = max(1, min(int(target / pace), _GROWTH * limit, _LARGEST_PAGE))
+            cursor.page_time = pace * cursor.page_size
         new = [index for index in range(done) if page.rows[index] is not _VISITED]
         cursor.current += len(new)
         cursor.complete = done == len(page.rows) < limit
