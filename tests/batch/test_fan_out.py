@@ -69,6 +69,13 @@ def test_what_follows_runs_once_after_every_item(service, app, count, runner):
     assert (progress.percentage, progress.success) == (100, True)
 
 
+def test_a_batch_whose_wait_ended_after_the_last_poll_is_still_woken(service, app, engine):
+    app.enqueue(1)
+    with engine.begin() as connection:
+        connection.execute(text("UPDATE qs_items SET expire = 1 WHERE expire > 0"))
+    assert service.batch_manager.wake()
+
+
 def test_a_call_with_no_time_still_runs_an_item(service, app):
     batch_id = app.enqueue(5)
     assert service.process_batch(batch_id, 0).current == 1

@@ -64,7 +64,7 @@ _NEWEST = (
     .offset(number("skipped"))
 )
 _ITEM_EXPIRY = select(items.c.expire).where(items.c.id == _c.item_id, items.c.token.is_(None))
-_DELAYED = _ALL.where(_c.ended == 0, _ITEM_EXPIRY.scalar_subquery() > NOW)
+_DELAYED = _ALL.where(_c.ended == 0, _ITEM_EXPIRY.scalar_subquery() > 0)
 _SAVE = (
     update_by_id(batches)
     .where(_THIS)
@@ -159,7 +159,7 @@ def newest(tx: Transaction, limit: int, offset: int) -> list[StoredBatch]:
 
 
 def delayed(tx: Transaction) -> list[StoredBatch]:
-    """The running batches that wait for something."""
+    """The running batches that wait for something, and those whose wait has only just ended."""
     return [StoredBatch(*row) for row in tx.rows(_DELAYED)]
 
 
