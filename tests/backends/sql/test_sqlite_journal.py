@@ -70,7 +70,11 @@ def test_a_file_that_the_first_release_switched_leaves_wal(url, path, lock_file)
 
 
 def test_a_file_leaves_wal_under_running_daemons(site, url, path):
-    site.write("service.worker('q')(lambda data: note(data))")
+    # Without a hook to poll for, the hooks' process would let go only at its next heartbeat.
+    site.write(
+        "service.worker('q')(lambda data: note(data))\n"
+        "service.cron('0 0 1 1 *', name='yearly')(lambda: None)"
+    )
     enqueue(url)
     site.start("queue-service", "run", "--processes", 2)
     site.wait_for_notes()
