@@ -10,7 +10,8 @@ from functools import partial
 
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, create_async_engine
 
-from benchmarks.contenders.peers import event_loop, plain_url
+from benchmarks.contenders.loops import plain_url
+from benchmarks.contenders.peers import event_loop
 from benchmarks.harness import Bench, scenario, timed
 from benchmarks.results import Result
 from benchmarks.subscriptions import Site, Steps

@@ -12,15 +12,16 @@ import msgspec
 from sqlalchemy import func, insert, select
 from sqlalchemy.orm import Session
 
+from benchmarks.contenders.loops import plain_url
 from benchmarks.contenders.ours import app_engine
-from benchmarks.contenders.peers import BATCH_SIZES, Huey, PgQueuer, event_loop, plain_url
+from benchmarks.contenders.peers import BATCH_SIZES, Huey, PgQueuer, event_loop
 from benchmarks.harness import Bench, expect, scenario, timed
 from benchmarks.results import Result
 from examples.subscriptions.models import Base, Subscriber
 
 _THREADS = (1, 4, 16)
 _CHUNK = 500
-_LOOP = "A plain ORM loop"
+LOOP = "A plain ORM loop"
 
 Steps = tuple[Callable[[], object], Callable[[], object]]
 
@@ -230,17 +231,18 @@ def _compare(
 def subscriptions(bench: Bench) -> Iterator[Result]:
     """The subscription job with one transactional item for each subscriber."""
     for place in (place for place in _PLACES if place.database in bench.databases):
-        others = {_LOOP: [without_a_queue], **_peers(place)}
-        for rates in _compare(bench, place, with_ours, others, 10_000):
-            yield Result(f"Subscription job, one by one, {place.title}", *rates)
+        others = {LOOP: [without_a_queue], **_peers(place)}
+        for ours, name, theirs in _compare(bench, place, with_ours, others, 10_000):
+            path = f"Subscription job, one by one, {place.title}"
+            yield Result(path, ours, name, theirs, 0.7 if name == LOOP else 1)
 
 
 @scenario
 def chunks(bench: Bench) -> Iterator[Result]:
     """The subscription job in chunks of 500, with its keyed enqueueing."""
     for place in (place for place in _PLACES if place.database in bench.databases):
-        targets = {_LOOP: 7} | dict.fromkeys(_peers(place), 10)
-        others = {_LOOP: [without_a_queue], **_peers(place)}
+        targets = {LOOP: 7} | dict.fromkeys(_peers(place), 10)
+        others = {LOOP: [without_a_queue], **_peers(place)}
         others |= {f"{name} given lists": each for name, each in _peers(place, _CHUNK).items()}
         for ours, name, theirs in _compare(bench, place, with_ours_in_chunks, others, 100_000):
             path = f"Subscription job in chunks, {place.title}"

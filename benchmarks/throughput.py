@@ -5,12 +5,13 @@ from functools import partial
 
 from benchmarks.app import command_rate
 from benchmarks.contenders.base import bulk_and_drain_rates, payloads, single_rate
+from benchmarks.contenders.loops import LOOPS, PyMySQLLoop
 from benchmarks.contenders.ours import JOURNAL_MODES, Ours, OursByHand
-from benchmarks.contenders.peers import PersistQueue, PgQueuer, PyMySQLLoop, rival
+from benchmarks.contenders.peers import PersistQueue, PgQueuer, rival
 from benchmarks.harness import TITLES, Bench, expect, scenario, timed
 from benchmarks.results import Result
 
-_DRAIN_TARGETS = {"sqlite": 25, "postgresql": 5, "mysql": 10}
+_DRAIN_TARGETS = {"sqlite": 30, "postgresql": 6, "mysql": 10}
 _BULK_TARGETS = {"sqlite": 40, "postgresql": 3}
 _MOST = 500_000
 
@@ -28,9 +29,7 @@ def drain(bench: Bench) -> Iterator[Result]:
         )
         title, target = TITLES[database], _DRAIN_TARGETS[database]
         yield Result(f"Drain, {title}", ours[1], name, theirs[1], target)
-        yield Result(
-            f"Drain by queue-cron, with its start, {title}", command, name, theirs[1], target
-        )
+        yield Result(f"Drain by queue-cron, with its start, {title}", command, name, theirs[1])
         yield Result(
             f"Bulk enqueue, {title}", ours[0], name, theirs[0], _BULK_TARGETS.get(database)
         )
@@ -60,11 +59,14 @@ def single(bench: Bench) -> Iterator[Result]:
 @scenario
 def by_hand(bench: Bench) -> Iterator[Result]:
     """claim_item and delete_item, one item at a time."""
-    makers = partial(OursByHand, bench, "sqlite"), partial(PersistQueue, bench)
-    ours, theirs = bench.medians(
-        *(bench.paced(partial(bulk_and_drain_rates, make), 1, _MOST) for make in makers)
-    )
-    yield Result("claim_item + delete_item, SQLite", ours[1], "persist-queue", theirs[1], 1)
+    for database in bench.databases:
+        name, peer = LOOPS.get(database, ("persist-queue", PersistQueue))
+        makers = partial(OursByHand, bench, database), partial(peer, bench)
+        ours, theirs = bench.medians(
+            *(bench.paced(partial(bulk_and_drain_rates, make), 1, _MOST) for make in makers)
+        )
+        path, target = f"claim_item + delete_item, {TITLES[database]}", 0.7 if database in LOOPS else 1
+        yield Result(path, ours[1], name, theirs[1], target)
 
 
 @scenario

@@ -6,9 +6,9 @@ from functools import cache, partial
 from typing import Any
 
 import msgspec
-from sqlalchemy import make_url
 
 from benchmarks.contenders.base import Contender, Make, bulk_and_drain_rates
+from benchmarks.contenders.loops import PyMySQLLoop, plain_url
 from benchmarks.harness import Bench
 
 #: Each run finds the best of these for PgQueuer. Its default of 10 is far slower.
@@ -121,54 +121,6 @@ class PgQueuer(Contender):
         return self.run(self.connection.fetchval("SELECT count(*) FROM pgqueuer"))
 
 
-class PyMySQLLoop(Contender):
-    """What one would write by hand: lease one row, commit, work, delete it, commit."""
-
-    _INSERT = "INSERT INTO items (queue, data) VALUES (%s, %s)"
-
-    def __init__(self, bench: Bench, queues: int = 1) -> None:
-        import pymysql
-
-        super().__init__(queues)
-        address = make_url(bench.url("mysql")).translate_connect_args(username="user")
-        self.cursor = bench.keep(pymysql.connect(**address, autocommit=True)).cursor()
-        self.cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        self.cursor.execute(
-            "CREATE TABLE items (id BIGINT AUTO_INCREMENT PRIMARY KEY, queue VARCHAR(64),"
-            " expire BIGINT NOT NULL DEFAULT 0, data MEDIUMTEXT, INDEX (expire, id))"
-        )
-
-    def add_each(self, items: list[Any]) -> None:
-        for item in items:
-            self.cursor.execute(self._INSERT, (self.names[0], _json(item)))
-
-    def add_all(self, items: list[Any]) -> None:
-        rows = [(name, _json(item)) for name, share in self.spread(items) for item in share]
-        self.cursor.execute("BEGIN")
-        self.cursor.executemany(self._INSERT, rows)
-        self.cursor.execute("COMMIT")
-
-    def drain(self, count: int) -> None:
-        while row := self._claim():
-            self.seen.append(msgspec.json.decode(row[1]))
-            self.cursor.execute("DELETE FROM items WHERE id = %s", row[:1])
-
-    def size(self) -> int:
-        self.cursor.execute("SELECT count(*) FROM items")
-        return self.cursor.fetchone()[0]
-
-    def _claim(self) -> tuple[int, str] | None:
-        execute = self.cursor.execute
-        execute("BEGIN")
-        execute(
-            "SELECT id, data FROM items WHERE expire = 0 ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED"
-        )
-        if row := self.cursor.fetchone():
-            execute("UPDATE items SET expire = unix_timestamp() + 30 WHERE id = %s", row[:1])
-        execute("COMMIT")
-        return row
-
-
 def rival(bench: Bench, database: str, queues: int = 1) -> tuple[str, Make]:
     """The name and the maker of the one to beat on that database."""
     if database == "sqlite":
@@ -192,11 +144,3 @@ def event_loop(bench: Bench) -> Callable[[Any], Any]:
     import uvloop
 
     return bench.keep(asyncio.Runner(loop_factory=uvloop.new_event_loop)).run
-
-
-def plain_url(url: str) -> str:
-    return url.replace("+psycopg", "")
-
-
-def _json(item: Any) -> str:
-    return msgspec.json.encode(item).decode()
