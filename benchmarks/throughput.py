@@ -65,7 +65,10 @@ def by_hand(bench: Bench) -> Iterator[Result]:
         ours, theirs = bench.medians(
             *(bench.paced(partial(bulk_and_drain_rates, make), 1, _MOST) for make in makers)
         )
-        path, target = f"claim_item + delete_item, {TITLES[database]}", 0.7 if database in LOOPS else 1
+        path, target = (
+            f"claim_item + delete_item, {TITLES[database]}",
+            0.7 if database in LOOPS else 1,
+        )
         yield Result(path, ours[1], name, theirs[1], target)
 
 

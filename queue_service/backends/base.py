@@ -76,6 +76,13 @@ class WorkerTransaction(Protocol):
     def argument(self, name: str) -> Any:
         """What the user's function gets as its "session" or its "connection"."""
 
+    def share_session(self, label: int, *, is_followed: bool) -> None:
+        """Have the server know it by this label, like the other transactions of its claim.
+
+        That saves a round trip for each item. If it `is_followed` by another item of the claim,
+        its commit may begin the next transaction, which saves one more.
+        """
+
     def __enter__(self) -> Self: ...
 
     def __exit__(self, *details: Any) -> None: ...
@@ -217,7 +224,7 @@ class Backend(Protocol):
         raise SetupError(f"{self} has no transactions.")
 
     def terminate(self, label: int) -> None:
-        """Stop the query of a transaction whose process has died."""
+        """Stop the query of a transaction whose process has died. The label is its session's."""
         return
 
     # Waiting for items

@@ -98,6 +98,9 @@ class Limits(NamedTuple):
     ordered: bool = False
 
 
+NO_LIMITS = Limits()
+
+
 class Suspicion(IntEnum):
     """Whether an item may kill the process that runs it. Any but NONE makes it a suspect."""
 
@@ -124,9 +127,9 @@ class FannedOut(NamedTuple):
 class ClaimRequest(msgspec.Struct):
     queue: str
     limit: int
-    #: Gives the lease's length in seconds, from the payload of the first item.
-    lease_time: Callable[[bytes], float]
-    limits: Limits = Limits()
+    #: The lease's length in seconds, or a function that gives it from the first item's payload.
+    lease_time: float | Callable[[bytes], float]
+    limits: Limits = NO_LIMITS
     #: How many slots will share the items.
     slots: int = 1
     #: Whether the items go to one call, and the seconds that too few of them wait for more.
@@ -147,6 +150,12 @@ class ClaimRequest(msgspec.Struct):
     resume_point: Any = None
     #: The seconds for which the worker keeps items, for those that the claim finds expired.
     keep: float = 0
+    #: Requests for other queues, whose items may run on the same slot if these are too few for it.
+    #: A backend is free to ignore them.
+    followers: Sequence["ClaimRequest"] = ()
+
+    def lease_for(self, payload: bytes) -> float:
+        return self.lease_time(payload) if callable(self.lease_time) else self.lease_time
 
 
 class ClaimedItem(msgspec.Struct, gc=False):
@@ -178,7 +187,7 @@ def new_token() -> int:
 
 
 def attempt_label(token: int, item_id: int) -> int:
-    """The number by which another process can find this attempt's transaction on the server."""
+    """The number that stands for this attempt's transaction."""
     return token ^ item_id
 
 
@@ -199,6 +208,8 @@ class ClaimResult(msgspec.Struct):
     isolated: bool = False
     #: Whatever the backend wants to be reminded of in the next request.
     resume_point: Any = None
+    #: The results for the first few of the request's followers. Each of them has items.
+    followers: list["ClaimResult"] = []
 
 
 # Recording outcomes

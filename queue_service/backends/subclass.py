@@ -96,7 +96,7 @@ class SubclassBackend(Backend):
         return int(self._queue.discard_failed(*ids))
 
     def _claim_now(self, request: ClaimRequest) -> ClaimResult:
-        result = ClaimResult(token=new_token(), lease_time=request.lease_time(b""))
+        result = ClaimResult(token=new_token(), lease_time=request.lease_for(b""))
         try:
             with self._explaining():
                 for item in self._claim(request.limit, result.lease_time):

@@ -74,7 +74,10 @@ class BatchExecutor(Executor):
         self.item_id, self._should_yield = only, should_yield
         self._backend, self._catalog = backend, catalog
 
-    def lease_time(self, payload: bytes) -> float:
+    def lease_time(self) -> Callable[[bytes], float]:
+        return self._lease_time_of
+
+    def _lease_time_of(self, payload: bytes) -> float:
         asked = float(_PAYLOAD.decode(payload)[1])
         return _BRIEF_LEASE if self.is_brief and asked == DEFAULT_LEASE_TIME else asked
 

@@ -40,7 +40,7 @@ queue_option = click.option(
     "--deadline", type=duration_or_moment, metavar="WHEN", help="Start no later than this."
 )
 @click.option("--repeat", metavar="SCHEDULE", help="A crontab expression. It needs --key.")
-@click.option("--group", help="A label by which items can be found.")
+@click.option("--group", help="The customer or tenant that the items belong to. Groups take turns.")
 @json_option
 @with_app
 def enqueue(

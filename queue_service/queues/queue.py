@@ -206,9 +206,7 @@ class Queue(Generic[T]):
         backend, (limits, keep, _) = self.backend, self._worker
         claimed: list[Item[T]] = []
         while wanted := min(limit - len(claimed), IDS_AT_ONCE):
-            request = ClaimRequest(
-                self.name, wanted, lambda _: length, limits, by_hand=True, keep=keep
-            )
+            request = ClaimRequest(self.name, wanted, length, limits, by_hand=True, keep=keep)
             result = backend.claim(request)
             token, lease = result.token, ManualLease(backend, self.name, result.token)
             for item in result.items:

@@ -28,7 +28,7 @@ from queue_service.backends.records import (
 from queue_service.errors import LeaseLost
 from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.queues.workers import WorkerOptions
-from queue_service.runner.dispatcher import CLAIM_TIME
+from queue_service.runner.dispatcher import CLAIM_TIME, LONGEST_CLAIM_TIME
 from queue_service.runner.process_health import ProcessHealth
 from queue_service.runner.retries import interrupted
 from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable, queue_hash
@@ -94,6 +94,7 @@ class SlotClaim:
         budget_end: float,
         table: SlotTable,
         health: ProcessHealth,
+        follows: str | None = None,
     ) -> None:
         self.queue, self.table, self.health = queue, table, health
         self.token, self.expire, self.isolated = result.token, result.expire, result.isolated
@@ -102,7 +103,9 @@ class SlotClaim:
         #: The latest item whose end was committed in its own transaction.
         self.committed_id = 0
         self.finished = False
-        #: The seconds that the slot worked, once it has finished.
+        #: The queue whose slot it shares, if it runs after a claim on that one.
+        self.follows = follows
+        #: The seconds that the slot worked on it, once that has stopped.
         self.duration = 0.0
         #: Why the running item was interrupted. That decides its outcome, whatever it then does.
         self.cause: Cause | None = None
@@ -135,9 +138,9 @@ class SlotClaim:
 
     # Called by the slot
 
-    def start_each(self) -> Iterator[ClaimedItem]:
-        """Yield items for as long as they may start. The slot adds the outcome of each."""
-        items = self._start_each()
+    def start_each(self, seconds: float = CLAIM_TIME) -> Iterator[ClaimedItem]:
+        """Yield items until they have run for so long. The slot adds the outcome of each."""
+        items = self._start_each(seconds)
         return self._keeping_order(items) if self.queue.options.limits.ordered else items
 
     def _keeping_order(self, items: Iterator[ClaimedItem]) -> Iterator[ClaimedItem]:
@@ -151,10 +154,10 @@ class SlotClaim:
             if not self.outcomes[-1].succeeded:
                 stopped = item.group
 
-    def _start_each(self) -> Iterator[ClaimedItem]:
+    def _start_each(self, seconds: float) -> Iterator[ClaimedItem]:
         status, table, take = self._status, self.table, self._unstarted.popleft
         now = self._began = monotonic()
-        end = min(self._start_by, now + CLAIM_TIME)
+        end, latest = min(self._start_by, now + seconds), now + LONGEST_CLAIM_TIME
         with suppress(IndexError):
             while now < end and not (self._halted or table.closed):
                 item = take()
@@ -165,16 +168,23 @@ class SlotClaim:
                     return
                 status.item_id = 0
                 now = monotonic()
-                # Claims are sized by how long items take. A wait for SQLite's lock does not count.
                 if self.transaction:
-                    self.waited += self.transaction.waited
-                    end, self.transaction = min(self._start_by, end + self.transaction.waited), None
+                    # A wait for SQLite's lock is no work, and a kill repeats no committed item.
+                    waited, self.transaction = self.transaction.waited, None
+                    self.waited += waited
+                    end += now - status.started if self.committed_id == item.id else waited
+                    end = min(end, self._start_by, latest + self.waited)
 
     def begin(self, item_id: int, begin: Callable[[float, int], W]) -> W:
         """Give the running item a transaction, which is cut if it times out or loses its lease."""
         # The server's own timeout is a second longer, because it serves only if we are killed.
         timeout, label = self.queue.options.timeout + 1, attempt_label(self.token, item_id)
         self.transaction = transaction = begin(timeout, label)
+        # An async item that is cancelled ends its session while the next item runs.
+        if not self.queue.is_async:
+            label = attempt_label(self.token, self.first.id)
+            transaction.share_session(label, is_followed=bool(self._unstarted))
+        self._status.label = label
         if self.cause:
             raise LeaseLost
         return transaction
@@ -214,9 +224,13 @@ class SlotClaim:
         """For work that runs in steps, whether the run wants its slot back."""
         return self.table.closed or monotonic() >= self._budget_end
 
-    def finish(self, at: float | None = None) -> None:
+    def stop_clock(self) -> float:
+        """No more of its items will run. Return the seconds that they took."""
+        self.duration = monotonic() - self._began - self.waited
+        return self.duration
+
+    def finish(self) -> None:
         _running.discard(self)
-        self.duration = (at or monotonic()) - self._began - self.waited
         self.finished = True
 
     # Called by the watchdog

@@ -4,16 +4,17 @@ It is pure: it has no threads, touches no backend, and reads the time from the c
 The loop tells it what happens, and asks it for a plan.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import islice
+from itertools import islice, takewhile
 from math import ceil, inf
 from typing import NamedTuple
 
 from queue_service.backends.records import (
     CLAIM_BYTES,
+    COMMITTED,
     NOT_STARTED,
     Action,
     ClaimedItem,
@@ -27,7 +28,13 @@ from queue_service.runner.options import HOOK_SLOTS, RunOptions
 DEFAULT_BUDGET = 15.0
 #: A slot works for this many seconds, and then starts nothing until its outcomes are recorded.
 CLAIM_TIME = 0.02
+#: Items that commit their own ends leave nothing to record, so a claim of them may last this long.
+LONGEST_CLAIM_TIME = 0.1
 LARGEST_CLAIM = 1000
+#: A slot's claim may be followed by those of so many other queues, if they all have few items.
+_MOST_FOLLOWERS = 31
+#: A worker that has not run yet is taken to be as slow as the slowest of so many that last did.
+_SAMPLE = 8
 #: A run waits out a queue's backoff only if that takes less than this, and less than its budget.
 #: It is also how long `SuspendQueue()` stops a queue in a daemon, whose run has no end.
 _LONGEST_BACKOFF = 30.0
@@ -63,6 +70,8 @@ class QueueSpec(NamedTuple):
     limits_groups: bool = False
     #: Whether its next chunk may be claimed while the last one runs, if they are quick.
     claims_ahead: bool = False
+    #: Whether its claims may follow those of other queues on one slot, and be followed.
+    shares_slots: bool = False
 
 
 class Grant(NamedTuple):
@@ -76,6 +85,8 @@ class Grant(NamedTuple):
     limit: int
     suspects: Suspects
     starts_turn: bool
+    #: The queues that come next, to fill its one slot if it has few items. They have no slots.
+    followers: Sequence["Grant"] = ()
 
 
 @dataclass(eq=False)
@@ -132,6 +143,7 @@ class Dispatcher:
         ]
         self._busy: Counter[Pool] = Counter()
         self._items_per_claim: dict[Hashable, int] = {}
+        self._first_sizes: deque[int] = deque([1], _SAMPLE)
         self._items_left = inf if options.items_limit is None else options.items_limit
         self._last_served: _QueueState | None = None
         #: In a daemon, a queue with a budget keeps its slots for that long.
@@ -169,7 +181,10 @@ class Dispatcher:
                     suspects, is_new = self._suspects(queue), queue is not self._last_served
                     grants.append(Grant(queue.spec.name, slots, limit, suspects, is_new))
                 free -= slots
-        return grants or self._plan_ahead(now, has_room)
+        # A busy slot needs room for its next claim.
+        return self._with_followers(grants, most_slots - self._busy.total(), now) or (
+            self._plan_ahead(now, has_room)
+        )
 
     def worth_polling(self, names: Iterable[str]) -> list[str]:
         now, queues = self._clock(), (self._queues[name] for name in names)
@@ -222,6 +237,10 @@ class Dispatcher:
         if items:
             self._serve(queue, items, len(shares), began)
             self._is_isolating = result.isolated
+        for follower, own in zip(grant.followers, result.followers, strict=False):
+            other = self._queues[follower.queue]
+            other.may_have_items, other.drained = own.more, not own.more
+            self._serve(other, own.items, 0, began)
         if result.wait is not None:
             self._back_off(queue, result.wait, result.asked_at)
         elif queue.suspended and result.paused_for is not None and result.paused_for < 1:
@@ -229,22 +248,27 @@ class Dispatcher:
             self._back_off(queue, result.paused_for + 0.001, result.asked_at)
         return shares
 
-    def finished(self, name: str, outcomes: Sequence[Outcome], duration: float) -> None:
-        """A slot is free again, after it got these outcomes in so many seconds."""
+    def finished(
+        self, name: str, outcomes: Sequence[Outcome], duration: float, follows: str | None = None
+    ) -> None:
+        """A claim got these outcomes in so many seconds. Unless it `follows`, its slot is free."""
         queue, now = self._queues[name], self._clock()
-        self._is_isolating = False
-        self._busy[queue.spec.pool] -= 1
-        queue.busy_slots -= 1
-        if not queue.busy_slots:
-            queue.spent += now - queue.busy_since
+        if (
+            follows
+        ):  # The queue that has the slot pays for all of its time, and gets this part back.
+            queue.spent += duration
+            self._queues[follows].spent -= duration
+        else:
+            self._is_isolating = False
+            self._busy[queue.spec.pool] -= 1
+            queue.busy_slots -= 1
+            queue.spent += 0 if queue.busy_slots else now - queue.busy_since
         if queue.spec.limits_groups:
             queue.may_have_items = True
             outcomes = [outcome for outcome in outcomes if outcome is not NOT_STARTED]
         if not outcomes:
             return
-        # It aims a little low, so that few items are claimed only to be given back.
-        fitting = 0.8 * CLAIM_TIME * len(outcomes) / max(duration, 1e-9)
-        self._items_per_claim[queue.spec.code or name] = int(fitting)
+        self._note_speed(queue.spec, outcomes, duration)
         last = outcomes[-1]
         queue.may_claim_ahead = last.succeeded and duration < _QUICK_CHUNK
         if last.action is Action.SUSPEND:
@@ -291,8 +315,38 @@ class Dispatcher:
         return queue.may_have_items and queue.backoff_until <= now < self._budget_end(queue, now)
 
     def _claim_size(self, queue: _QueueState) -> int:
-        measured = self._items_per_claim.get(queue.spec.code or queue.spec.name, 1)
-        return max(1, min(measured, queue.spec.largest_claim, queue.most_by_size))
+        spec = queue.spec
+        if (measured := self._items_per_claim.get(spec.code or spec.name)) is None:
+            measured = min(self._first_sizes) if spec.shares_slots else 1
+        return max(1, min(measured, spec.largest_claim, queue.most_by_size))
+
+    def _note_speed(self, spec: QueueSpec, outcomes: Sequence[Outcome], duration: float) -> None:
+        share_to_record = 1 - outcomes.count(COMMITTED) / len(outcomes)
+        seconds = CLAIM_TIME / max(share_to_record, CLAIM_TIME / LONGEST_CLAIM_TIME)
+        # It aims a little low, so that few items are claimed only to be given back.
+        fitting = int(0.8 * seconds * len(outcomes) / max(duration, 1e-9))
+        if spec.shares_slots and (spec.code or spec.name) not in self._items_per_claim:
+            self._first_sizes.append(fitting)
+        self._items_per_claim[spec.code or spec.name] = fitting
+
+    def _with_followers(self, grants: list[Grant], room: int, now: float) -> list[Grant]:
+        """Offer the last thread to the queues that got none, so that many share one commit."""
+        served = {self._queues[grant.queue]: place for place, grant in enumerate(grants)}
+        last = next((queue for queue in reversed(served) if queue.spec.shares_slots), None)
+        if last is None or self._suspect or self._items_left < inf:
+            return grants
+        grant = grants[served[last]]
+        if grant.slots == 1 and grant.limit > 1:
+            waiting = (q for q in self._eligible_queues(Pool.THREADS, now) if q not in served)
+            sharing = takewhile(lambda queue: queue.spec.shares_slots, waiting)
+            followers = [
+                Grant(
+                    q.spec.name, 0, self._claim_size(q), Suspects.LEAVE, q is not self._last_served
+                )
+                for q in islice(sharing, max(0, min(room, _MOST_FOLLOWERS)))
+            ]
+            grants[served[last]] = grant._replace(followers=followers)
+        return grants
 
     def _open_pools(self, now: float) -> dict[Pool, int]:
         if not self.queues_open:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from subprocess import CalledProcessError
@@ -99,7 +99,7 @@ class Executor(ABC):
         """What the dispatcher should know of a claim that has finished."""
         return claim.outcomes
 
-    def lease_time(self, payload: bytes) -> float:
+    def lease_time(self) -> float | Callable[[bytes], float]:
         return self.queue.options.lease_time
 
     def call_function(
@@ -188,6 +188,7 @@ class WorkerExecutor(Executor):
             code=function.identity,
             chunk_size=options.chunk_size,
             limits_groups=bool(options.limits.per_group),
+            shares_slots=is_free and largest > 1 and not options.chunk_size,
             claims_ahead=is_free and worker.backend.has_parallel_writers,
         )
         super().__init__(ServedQueue(name, worker.backend, options, function.is_async), spec)

@@ -4,7 +4,7 @@ import threading
 
 from queue_service.runner.claim import SlotClaim
 from queue_service.runner.executor import Executor
-from queue_service.runner.slots import Slots
+from queue_service.runner.slots import Slots, Work
 
 
 class InlineSlots(Slots):
@@ -14,10 +14,10 @@ class InlineSlots(Slots):
         self._finished = threading.Semaphore(0)
         super().__init__(1, self._finished.release)
 
-    def start(self, executor: Executor, claims: list[SlotClaim]) -> None:
+    def start(self, executor: Executor, claims: list[SlotClaim], followers: Work = ()) -> None:
         for claim in claims:
             if executor.queue.is_async:
                 super().start(executor, [claim])
             else:
-                self._run(executor, claim)
+                self._run([(executor, claim), *followers])
             self._finished.acquire()

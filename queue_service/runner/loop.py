@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from math import inf
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -33,7 +33,7 @@ from queue_service.runner.recording import Recording
 from queue_service.runner.recovery import Milestone, Supervision, recover
 from queue_service.runner.report import Report
 from queue_service.runner.slot_table import SlotTable
-from queue_service.runner.slots import Slots
+from queue_service.runner.slots import Slots, Work
 
 log = logging.getLogger("queue_service")
 
@@ -159,7 +159,7 @@ class Runner:
         for queues in self._queue_sets:
             for claim in queues.free_slots():
                 outcomes = self._executors[name := claim.queue.name].outcomes_of(claim)
-                self._dispatcher.finished(name, outcomes, claim.duration)
+                self._dispatcher.finished(name, outcomes, claim.duration, claim.follows)
                 if outcomes and not outcomes[-1].succeeded:
                     queues.give_back_ahead([name])
         for queues in self._reachable():
@@ -218,6 +218,7 @@ class Runner:
         queues.outage.end(writing=True)
         answers = {request.queue: result for request, result in zip(requests, results, strict=True)}
         fresh = {g.queue: self._to_start(queues, g, answers.get(g.queue), began) for g in grants}
+        followers = {g.queue: self._followers(queues, g, answers.get(g.queue)) for g in grants}
         queues.postpone(recording.postponed(recorded), began, were_retried=bool(retried))
         if writes or retried:
             self._note_written(queues, due, recording.renewals(recorded), began)
@@ -225,7 +226,7 @@ class Runner:
             for each in self._queue_sets:
                 each.poller.poll_soon(busy=any(fresh.values()))
         for name in filter(fresh.get, fresh):
-            self._slots.start(self._executors[name], fresh[name])
+            self._slots.start(self._executors[name], fresh[name], followers[name])
 
     def _to_start(
         self, queues: QueueSet, grant: Grant, result: ClaimResult | None, began: float
@@ -248,6 +249,19 @@ class Runner:
             queues.ahead[name] = result, claims.pop()
         return claims
 
+    def _followers(self, queues: QueueSet, grant: Grant, result: ClaimResult | None) -> Work:
+        work = []
+        for follower, own in zip(grant.followers, result.followers if result else (), strict=False):
+            executor, queues.resume_points[follower.queue] = (
+                self._executors[follower.queue],
+                own.resume_point,
+            )
+            context = self._dispatcher.budget_end(follower.queue), self._slot_table, self._health
+            claim = SlotClaim(executor.queue, own, own.items, *context, follows=grant.queue)
+            queues.claims[claim] = False
+            work.append((executor, claim))
+        return work
+
     def _request(self, queues: QueueSet, grant: Grant) -> ClaimRequest:
         executor = self._executors[grant.queue]
         here, options = running_here(executor.queue), executor.queue.options
@@ -258,7 +272,7 @@ class Runner:
         return ClaimRequest(
             grant.queue,
             grant.limit,
-            executor.lease_time,
+            executor.lease_time(),
             limits,
             grant.slots or 1,
             is_chunk=bool(options.chunk_size),
@@ -270,6 +284,10 @@ class Runner:
             starts_turn=grant.starts_turn,
             resume_point=queues.resume_points.get(grant.queue),
             keep=options.keep,
+            followers=[
+                self._request(queues, follower)
+                for follower in takewhile(lambda each: each.queue in queues.names, grant.followers)
+            ],
         )
 
     def _note_written(

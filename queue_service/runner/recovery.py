@@ -12,7 +12,6 @@ from queue_service.backends.records import (
     RELEASED,
     ClaimedItem,
     Outcome,
-    attempt_label,
 )
 from queue_service.runner.claim import PendingWrites, ServedQueue
 from queue_service.runner.executor import Executor
@@ -76,8 +75,8 @@ def recover(executor: Executor, orphans: Sequence[OrphanedClaim]) -> list[Pendin
     queue, writes = executor.queue, []
     for token in {orphan.status.token for orphan in orphans}:
         running = {o.status.item_id: o for o in orphans if o.status.token == token}
-        for item_id in filter(None, running):
-            queue.backend.terminate(attempt_label(token, item_id))
+        for label in {orphan.status.label for orphan in running.values()} - {0}:
+            queue.backend.terminate(label)
         lease_time = max(orphan.status.lease_time for orphan in running.values())
         held = queue.backend.held_items(queue.name, token, list(running), lease_time)
         held = executor.calls_for(sorted(held, key=lambda item: item.id not in running))

@@ -28,6 +28,7 @@ class SlotStatus(ctypes.Structure):
         ("token", c_int64),  # It is 0 while this entry is unused.
         ("queue_hash", c_int64),
         ("item_id", c_int64),  # It is 0 between items.
+        ("label", c_int64),  # The server knows the item's transaction by it, if there is one.
         ("started", c_double),
         ("timeout", c_double),
         ("lease_time", c_double),

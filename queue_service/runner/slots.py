@@ -2,11 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from queue import SimpleQueue
-from time import monotonic
 from typing import Any
 
 from queue_service.backends.records import RELEASED, ClaimedItem
@@ -15,55 +14,63 @@ from queue_service.runner.claim import SlotClaim
 from queue_service.runner.dispatcher import CLAIM_TIME
 from queue_service.runner.executor import Executor
 
+#: The claims that one slot runs in turn. All but the first are followers, from other queues.
+Work = Sequence[tuple[Executor, SlotClaim]]
+
 
 class Slots:
     def __init__(self, most_threads: int, on_finish: Callable[[], None]) -> None:
         self._on_finish = on_finish
         #: Each item starts with a copy of the caller's context variables.
         self._context = copy_context()
-        self._for_caller: SimpleQueue[tuple[Executor, SlotClaim] | None] = SimpleQueue()
-        self._callers_claim: SlotClaim | None = None
+        self._for_caller: SimpleQueue[Work | None] = SimpleQueue()
+        self._callers_work: Work = ()
         self._caller_left = False
         self._caller_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(most_threads, "queue-service-slot")
-        self._ended_tasks: dict[SlotClaim, float] = {}
+        self._ended_tasks: list[SlotClaim] = []
 
     def serve(self) -> None:
         """Use the calling thread as a slot until `close`."""
         while work := self._for_caller.get():
-            self._run(*work)
+            self._run(work)
 
-    def start(self, executor: Executor, claims: list[SlotClaim]) -> None:
+    def start(self, executor: Executor, claims: list[SlotClaim], followers: Work = ()) -> None:
+        """Each claim gets a slot. Only a single sync claim can have followers."""
         if executor.queue.is_async:
             event_loop.get(claims).call_soon_threadsafe(self._start_tasks, executor, claims)
             return
         for claim in claims:
+            work = [(executor, claim), *followers]
             with self._caller_lock:
-                last = self._callers_claim
-                if self._caller_left or (last and not last.finished):
-                    self._threads.submit(self._run, executor, claim)
+                if self._caller_left or not all(each.finished for _, each in self._callers_work):
+                    self._threads.submit(self._run, work)
                 else:
-                    self._callers_claim = claim
-                    self._for_caller.put((executor, claim))
+                    self._callers_work = work
+                    self._for_caller.put(work)
 
     def drop_caller(self) -> None:
         """The calling thread was interrupted, and will run nothing more."""
         with self._caller_lock:
             self._caller_left = True
-            if self._callers_claim:
-                self._callers_claim.finish()
+            for _, claim in self._callers_work:
+                claim.finish()
 
     def close(self) -> None:
         self._for_caller.put(None)
         self._threads.shutdown()
 
-    def _run(self, executor: Executor, claim: SlotClaim) -> None:
-        add, new_context, execute = claim.outcomes.append, self._context.copy, executor.execute
+    def _run(self, work: Work) -> None:
+        new_context, seconds = self._context.copy, CLAIM_TIME
         try:
-            for item in claim.start_each():
-                add(new_context().run(execute, claim, item))
+            for executor, claim in work:
+                add, execute = claim.outcomes.append, executor.execute
+                for item in claim.start_each(seconds):
+                    add(new_context().run(execute, claim, item))
+                seconds -= claim.stop_clock()
         finally:
-            claim.finish()
+            for _, claim in reversed(work):  # The first claim frees the slot.
+                claim.finish()
             self._on_finish()
 
     def _start_tasks(self, executor: Executor, claims: list[SlotClaim]) -> None:
@@ -87,7 +94,8 @@ class Slots:
 
     def _finish_async(self, claim: SlotClaim) -> None:
         """While items line up for a transaction, no slot is needed, so many end in one commit."""
-        self._ended_tasks[claim] = monotonic()
+        claim.stop_clock()
+        self._ended_tasks.append(claim)
         if len(self._ended_tasks) > 1:
             return
         if claim.waited < CLAIM_TIME:
@@ -98,8 +106,8 @@ class Slots:
 
     def _finish_ended_tasks(self) -> None:
         while self._ended_tasks:
-            claim, ended_at = self._ended_tasks.popitem()
-            claim.finish(ended_at)
+            claim = self._ended_tasks.pop()
+            claim.finish()
             event_loop.release(claim)
         self._on_finish()
 

@@ -6,6 +6,7 @@ import pytest
 
 from queue_service.backends.records import (
     CLAIM_BYTES,
+    COMMITTED,
     DONE,
     Action,
     ClaimedItem,
@@ -188,3 +189,40 @@ def test_a_queue_that_is_held_back_leaves_its_slots_to_the_others():
     assert [run.serve().queue for _ in range(4)] == ["up", "up", "up", "down"]
     run.dispatcher.hold_back(["down", "up"], until=inf)
     assert not run.dispatcher.has_work(unpolled=True)
+
+
+def sharing(*names, **options):
+    return [QueueSpec(name, shares_slots=True, **options) for name in names]
+
+
+def test_items_that_commit_their_own_ends_are_claimed_for_longer():
+    run = Run("a")
+    assert [run.serve(0.001, COMMITTED).limit for _ in range(2)] == [1, 80]
+
+
+def test_the_queues_that_get_no_slot_follow_in_their_order_up_to_one_that_cannot():
+    run = Run(*sharing("a", "b", "c", "d", code=1), "alone", *sharing("e", code=1))
+    assert run.serve(0.001).followers == ()  # Their speed was not known.
+    [grant] = run.plan()
+    assert (grant.queue, [each.queue for each in grant.followers]) == ("b", ["c", "d"])
+
+
+def test_each_queue_on_a_slot_pays_only_for_its_own_time():
+    run = Run(*sharing("a", "b", "c", code=1))
+    run.serve(0.001)
+    [grant] = run.plan()
+    run.claim(
+        grant, 1, more=False, followers=[ClaimResult([ClaimedItem(9, b"", 0, 0, 0, None, 1)])]
+    )
+    run.now += 5
+    run.dispatcher.finished("c", [DONE], 4, follows="b")
+    assert run.plan() == []
+    run.dispatcher.finished("b", [DONE], 1)
+    assert [run.dispatcher.spent(name) for name in "bc"] == pytest.approx([1, 4])
+    assert run.planned() == ["a"]
+
+
+@pytest.mark.parametrize(("slowest", "limit"), [(0.001, 16), (1, 1)])
+def test_after_many_workers_a_new_one_is_taken_to_be_as_slow_as_the_slowest(slowest, limit):
+    run = Run(*sharing(*"abcdefghi"))
+    assert [run.serve(slowest if n == 3 else 1e-6).limit for n in range(9)] == [1] * 8 + [limit]

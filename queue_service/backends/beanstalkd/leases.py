@@ -84,7 +84,7 @@ class Leases:
                     return ClaimResult(more=True)
                 jobs = [marked]
             result.token = new_token() & ~_JOB_BITS | jobs[0].raw.id & _JOB_BITS
-            result.lease_time = request.lease_time(jobs[0].payload)
+            result.lease_time = request.lease_for(jobs[0].payload)
             result.expire = micros(time.time() + result.lease_time)
             ends_at, by_hand = monotonic() + result.lease_time, request.by_hand
             for job, item in zip(jobs, result.items, strict=True):

@@ -41,10 +41,12 @@ from queue_service.backends.sql import (
     groups,
     history,
     listings,
+    plain_claim,
     queues,
     twins,
 )
 from queue_service.backends.sql.database import RUNNER_TIMEOUT, Database
+from queue_service.backends.sql.dialects.connection import Mode
 from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
 from queue_service.backends.sql.finish import Mark, OnLock
 from queue_service.backends.sql.transaction import Transaction
@@ -112,7 +114,7 @@ class SQLBackend(Backend):
         return self.database.write(
             lambda tx: enqueue.add_ready(tx, queue, payload, priority),
             connection=connection,
-            one_statement=True,
+            mode=Mode.ONE_WRITE,
         )
 
     def cancel(self, queue: str, target: int | str, keep: float, connection: Any) -> int:
@@ -121,7 +123,11 @@ class SQLBackend(Backend):
         return self.database.write(work, connection=connection, several_writes=True)
 
     def claim(self, request: ClaimRequest) -> ClaimResult:
-        return self.database.write(lambda tx: claim.claim(tx, request))
+        if not (self.database.dialect.updates_return_rows and plain_claim.is_possible(request)):
+            return self.database.write(partial(_claim, request=request))
+        plain = partial(plain_claim.attempt, request=request)
+        result = self.database.write(plain, mode=Mode.ONE_CLAIM)
+        return result or self.database.write(partial(claim.claim, request=request))
 
     def record(self, changes: Sequence[Change]) -> list[Recorded]:
         first, *others = changes
@@ -129,7 +135,7 @@ class SQLBackend(Backend):
             return self.record_and_claim(changes, [])[0]
         if first.outcome is DONE and not (first.keep or others) and len(first.ids) == 1:
             delete = partial(finish.end_items, ids=first.ids, token=first.token)
-            if self.database.write(delete, one_statement=True):
+            if self.database.write(delete, mode=Mode.ONE_WRITE):
                 return [Recorded(1)]
         return self.database.write(lambda tx: finish.record(tx, changes, OnLock.WAIT))
 
@@ -144,13 +150,13 @@ class SQLBackend(Backend):
             history.record(tx, changes, [each.applied for each in recorded])
             # Every runner locks the rows of queues in the same order, to avoid deadlocks.
             in_order = sorted(requests, key=lambda request: request.queue)
-            results = {request.queue: claim.claim(tx, request) for request in in_order}
+            results = {request.queue: _claim(tx, request) for request in in_order}
             if kept:
                 self._prune_in_step(tx, kept)
             return recorded, [results[request.queue] for request in requests]
 
         self.database.yield_to_app()
-        return self.database.write(work, timeout=RUNNER_TIMEOUT, short_lock_timeout=True)
+        return self.database.write(work, timeout=RUNNER_TIMEOUT, mode=Mode.SHORT_LOCK_TIMEOUT)
 
     @property
     def has_parallel_writers(self) -> bool:
@@ -320,6 +326,13 @@ class SQLBackend(Backend):
     def _write_in_background(self, work: Callable[[Transaction], T]) -> T:
         self.database.yield_to_app()
         return self.database.write(work)
+
+
+def _claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
+    plain = plain_claim.is_possible(request) and plain_claim.attempt(tx, request)
+    result = plain or claim.claim(tx, request)
+    plain_claim.claim_followers(tx, request, result)
+    return result
 
 
 def _record_in_worker(tx: Transaction, changes: list[Change]) -> list[Change]:

@@ -97,7 +97,7 @@ class _BorrowedConnection(OwnConnection):
                 " test it with a harness that is given an engine, or in a TransactionTestCase."
             )
 
-    def end_worker(self, *, commit: bool) -> bool:
+    def end_worker(self, *, commit: bool, chain: bool = False) -> bool:
         if commit:
             self._check_deferred_constraints()
         self.commit() if commit else self.rollback()

@@ -1,4 +1,4 @@
-"""The one claim path, for runners and for claims by hand.
+"""The one claim path, for runners and for claims by hand. `plain_claim.py` is a shortcut to it.
 
 An item's `expire` is 0 while it is ready, and otherwise says when its lease or its delay ends. A
 claim makes due items ready, locks the first ready ones, and stamps them with a random token. If the
@@ -14,10 +14,10 @@ from sqlalchemy import BigInteger, bindparam, case, func, literal_column, null, 
 
 from queue_service.backends.records import (
     CLAIM_BYTES,
+    NO_LIMITS,
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
-    Limits,
     State,
     Suspects,
     new_token,
@@ -42,9 +42,8 @@ _MOST_DUE = 5000
 _MOST_UNWANTED = 1000
 #: A chunk that waits to be filled is looked at again after this many seconds.
 _FILL_INTERVAL = 0.1
-_NO_LIMITS = Limits()
 #: Larger payloads are fetched in a second step, once it is known how many are wanted.
-_INLINE_BYTES = 16 * 1024
+INLINE_BYTES = 16 * 1024
 #: While another transaction stays open, the index keeps the entries of deleted items, and claims
 #: slow down. After one that took this many seconds, they go on from a cursor for ten times as long.
 _SLOW_SCAN = 0.025
@@ -72,7 +71,7 @@ _SUSPICION = case((_c.token.is_(None), _ZERO), else_=_ONE) + _c.suspect * litera
 #: The fields of a `ClaimedItem`.
 _FIELDS = select(
     _c.id,
-    case((_SIZE <= _INLINE_BYTES, as_bytes(_c.data))),
+    case((_SIZE <= INLINE_BYTES, as_bytes(_c.data))),
     _c.attempts,
     _SUSPICION + _FLAGS,
     _c.created,
@@ -82,14 +81,14 @@ _FIELDS = select(
 _LOCKED = _FIELDS.with_for_update(skip_locked=True)
 #: Only claims of chunks and of groups read these.
 _MORE_FIELDS = (_c.group_hash, _c.chunk_limit)
-_HEAD = using_index(
+HEAD = using_index(
     _LOCKED.where(_IN_QUEUE, _c.expire == _ZERO).order_by(*CLAIM_ORDER).limit(number("limit")),
     items,
     "qs_items_claim",
 )
-_AFTER_CURSOR = _HEAD.where(tuple_(*CLAIM_ORDER) > tuple_(*map(number, _CURSOR_NAMES)))
+_AFTER_CURSOR = HEAD.where(tuple_(*CLAIM_ORDER) > tuple_(*map(number, _CURSOR_NAMES)))
 _OF_BATCH = _AFTER_CURSOR.where(_c.batch_id == number("batch"))
-_FOR_CHUNK = {each: each.add_columns(*_MORE_FIELDS) for each in (_HEAD, _AFTER_CURSOR, _OF_BATCH)}
+_FOR_CHUNK = {each: each.add_columns(*_MORE_FIELDS) for each in (HEAD, _AFTER_CURSOR, _OF_BATCH)}
 _CHOSEN = _LOCKED.add_columns(*_MORE_FIELDS).where(among(_c.id, "ids"))
 _CHOSEN = using_index(_CHOSEN.where(_c.expire + _ZERO <= _ZERO), items)
 _EARLIEST = using_index(
@@ -102,28 +101,28 @@ _PAYLOADS = select(_c.id, as_bytes(_c.data)).where(among(_c.id, "ids"))
 _NOT_READY = using_index(
     select(_c.id).where(_IN_QUEUE, _c.expire > _ZERO).order_by(_c.expire), items, "qs_items_claim"
 )
-_PAUSED = select(tables.queues.c.paused_until).where(tables.queues.c.name == bindparam("name"))
+_q, _t = tables.queues.c, tables.group_turns.c
+PAUSED_UNTIL = select(_q.paused_until).where(_q.name == bindparam("name")).scalar_subquery()
 # The bound stops PostgreSQL short of the dead index entries of all the leases that ended early.
-_ANY_DUE = _NOT_READY.where(_c.expire <= NOW).limit(_ONE)
-_t = tables.group_turns.c
-_ANY_TURN = select(_ONE).where(_t.queue == bindparam("name")).order_by(_t.precedence).limit(_ONE)
-_STATE = select(NOW, _PAUSED.scalar_subquery(), _ANY_TURN.scalar_subquery())
-_STATE_WITHOUT_DUE = _STATE.add_columns(null())
-_STATE = _STATE.add_columns(_ANY_DUE.scalar_subquery())
+ANY_DUE = _NOT_READY.where(_c.expire <= NOW).limit(_ONE).correlate(None).scalar_subquery()
+_TURNS = select(_ONE).where(_t.queue == bindparam("name")).order_by(_t.precedence)
+ANY_TURN = _TURNS.limit(_ONE).scalar_subquery()
+_STATE = select(NOW, PAUSED_UNTIL, ANY_TURN, ANY_DUE)
+_STATE_WITHOUT_DUE = select(NOW, PAUSED_UNTIL, ANY_TURN, null())
 _DUE = _NOT_READY.with_only_columns(_c.position, _c.id, _c.group_hash, _c.precedence, _c.token)
 _DUE = _DUE.where(_c.expire <= number("now")).limit(_MOST_DUE).with_for_update(skip_locked=True)
 _UPDATE = update_by_id(items).where(among(_c.id, "ids"))
 _MAKE_READY = _UPDATE.values(expire=func.coalesce(_c.group_hash, _ZERO))
-_LEASE = _UPDATE.values(
-    token=number("holder"),
-    expire=number("until"),
-    fresh=func.nullif(_c.fresh, _ONE),
-    slack=null(),
-    suspect=number("isolated"),
-    attempts=_c.attempts + number("attempt"),
-)
+LEASE_VALUES = {
+    "token": number("holder"),
+    "fresh": func.nullif(_c.fresh, _ONE),
+    "slack": null(),
+    "suspect": number("isolated"),
+    "attempts": _c.attempts + number("attempt"),
+}
+LEASE = _UPDATE.values(expire=number("until"), **LEASE_VALUES)
 #: The halved size is stored beforehand, so that it holds even if the chunk kills its process.
-_LEASE_CHUNK = _LEASE.values(chunk_limit=number("half"))
+_LEASE_CHUNK = LEASE.values(chunk_limit=number("half"))
 
 _HELD = _c.token == number("holder")
 _HELD_IDS = select(_c.id).where(_IN_QUEUE, _c.expire.between(_ONE, NOW + number("length")), _HELD)
@@ -144,7 +143,7 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
     result, name = ClaimResult(), request.queue
     cursor, head_at, waited = request.resume_point or _ResumePoint()
     cursor = cursor if result.asked_at < head_at else None
-    if is_limited := request.limits != _NO_LIMITS:
+    if is_limited := request.limits != NO_LIMITS:
         queues.lock(tx, name)
     [(now, paused_until, has_turns, due)] = tx.rows(
         _STATE_WITHOUT_DUE if cursor else _STATE, name=name
@@ -163,7 +162,7 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
 
     limit, wait = limits.allowance(tx, request, now)
     if not limit:
-        has_items = wait and (has_turns or tx.rows(_HEAD, name=name, limit=1, now=now))
+        has_items = wait and (has_turns or tx.rows(HEAD, name=name, limit=1, now=now))
         return ClaimResult(wait=wait if has_items else None)
     if has_turns and not request.batch:
         if not is_limited:
@@ -173,8 +172,8 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
     if _end_unwanted(tx, request, ready):
         _end_unwanted(tx, request, _lock_ready(tx, request, _MOST_UNWANTED, cursor, now))
         return ClaimResult(more=True)
-    if not cursor and (took := monotonic() - result.asked_at) > _SLOW_SCAN:
-        head_at = monotonic() + min(10 * took, 2)
+    if not cursor and (slow := after_scan(monotonic() - result.asked_at)):
+        head_at = slow.head_at
     result.more = (len(ready) == limit and not request.item_id) or bool(cursor)
     _choose(tx, request, ready, result, now)
     if len(result.items) == limit > 1 and monotonic() < head_at:
@@ -182,6 +181,11 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
         result.resume_point = _ResumePoint(dict(zip(_CURSOR_NAMES, row, strict=True)), head_at)
     _lease(tx, request, result, now)
     return result
+
+
+def after_scan(seconds: float) -> _ResumePoint | None:
+    """If it was slow to find the head of the queue, the next claims go on from a cursor."""
+    return _ResumePoint(None, monotonic() + min(10 * seconds, 2)) if seconds > _SLOW_SCAN else None
 
 
 def held_items(
@@ -223,7 +227,7 @@ def _lock_ready(
     tx: Transaction, request: ClaimRequest, limit: int, cursor: dict[str, int] | None, now: int
 ) -> list[ClaimedItem]:
     """The next ready items that no one else is claiming, merging with, or running here."""
-    statement = _BY_ID if request.item_id else _AFTER_CURSOR if cursor else _HEAD
+    statement = _BY_ID if request.item_id else _AFTER_CURSOR if cursor else HEAD
     values = {"name": request.queue, "id": request.item_id, "now": now}
     if batch := request.batch:
         statement = _OF_BATCH
@@ -288,13 +292,13 @@ def _size_of_chunk(ready: list[ClaimedItem]) -> int:
 def _lease(tx: Transaction, request: ClaimRequest, result: ClaimResult, now: int) -> None:
     if not result.items:
         return
-    if large := {item.id: item for item in result.items if item.size > _INLINE_BYTES}:
+    if large := {item.id: item for item in result.items if item.size > INLINE_BYTES}:
         for item_id, payload in tx.rows(_PAYLOADS, ids=list(large)):
             large[item_id].payload = payload
-    result.token, result.lease_time = new_token(), request.lease_time(result.items[0].payload)
+    result.token, result.lease_time = new_token(), request.lease_for(result.items[0].payload)
     result.expire = now + micros(result.lease_time)
     tx.run(
-        _LEASE_CHUNK if request.is_chunk else _LEASE,
+        _LEASE_CHUNK if request.is_chunk else LEASE,
         ids=[item.id for item in result.items],
         holder=result.token,
         until=result.expire,

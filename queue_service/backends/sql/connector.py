@@ -172,7 +172,7 @@ class Connector:
         try:
             in_transaction, is_write = own.begin(mode), mode is not Mode.READ
             committing = is_write and not in_transaction
-            result = work(OwnTransaction(self.dialect, self.clock_offset, own, committing))
+            result = work(OwnTransaction(self.dialect, self.clock_offset, own))
             if is_write:
                 committing = True
                 own.commit(in_transaction)

@@ -155,17 +155,15 @@ class Database(Connector):
         work: Work[T],
         *,
         connection: Any = None,
-        one_statement: bool = False,
+        mode: Mode = Mode.TRANSACTION,
         several_writes: bool = False,
-        short_lock_timeout: bool = False,
         timeout: float = CALL_TIMEOUT,
     ) -> T:
         """Run `work` in the caller's transaction, the running worker's, or a new one.
 
         In a new one it may be called again after a deadlock, so it must change nothing else.
-        There, `one_statement` saves the BEGIN and COMMIT, and with `short_lock_timeout` PostgreSQL
-        starts over after waiting 100 ms for a row lock. `several_writes` asks for a savepoint in
-        the caller's transaction, so that they are not left with half of the work.
+        `mode` is for that one. `several_writes` asks for a savepoint in the caller's transaction,
+        so that they are not left with half of the work.
         """
         worker = self._running_worker()
         if connection is not None:
@@ -175,9 +173,7 @@ class Database(Connector):
         if worker:
             return worker.run(work)
         self.prepare(timeout)
-        if short_lock_timeout:
-            return self._run(work, Mode.SHORT_LOCK_TIMEOUT, timeout)
-        return self._run(work, Mode.ONE_WRITE if one_statement else Mode.TRANSACTION, timeout)
+        return self._run(work, mode, timeout)
 
     def running_label(self, connection: Any) -> int | None:
         """The label of the worker's transaction that a write with this `connection` would join."""

@@ -13,6 +13,7 @@ from sqlalchemy import (
     ColumnElement,
     Delete,
     LargeBinary,
+    Select,
     String,
     Table,
     Update,
@@ -84,6 +85,23 @@ def _among(element: _Among, compiler: Any, **options: Any) -> str:
     kind = "TEXT[]" if isinstance(left.type, String) else "BIGINT[]"
     # In a subquery, PostgreSQL's planner does not spend time on each element.
     return f"{column} = ANY(CAST((SELECT CAST({values} AS {kind})) AS {kind}))"
+
+
+class _IsAnyOf(FunctionElement[bool]):
+    type = Boolean()
+    inherit_cache = True
+
+
+@compiles(_IsAnyOf)
+def _is_any_of(element: _IsAnyOf, compiler: Any, **options: Any) -> str:
+    column, ids = (compiler.process(clause, **options) for clause in element.clauses)
+    is_postgresql = compiler.dialect.name == "postgresql"
+    return f"{column} = ANY(ARRAY{ids})" if is_postgresql else f"{column} IN {ids}"
+
+
+def is_any_of(column: ColumnElement[int], ids: Select[Any]) -> ColumnElement[bool]:
+    """`column IN (ids)`, in a form that PostgreSQL cannot plan as a join with the whole table."""
+    return _IsAnyOf(column, ids.scalar_subquery()).as_comparison(1, 2)
 
 
 class tiebreak(_Spelled[int]):

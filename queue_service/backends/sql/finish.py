@@ -9,7 +9,7 @@ from itertools import chain, starmap
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import BigInteger, any_, bindparam, case, func, literal_column, null, select
+from sqlalchemy import BigInteger, bindparam, case, func, literal_column, null, select
 
 from queue_service.backends.records import (
     KEPT_ERRORS,
@@ -35,6 +35,7 @@ from queue_service.backends.sql.expressions import (
     among,
     as_bytes,
     delete_by_id,
+    is_any_of,
     number,
     update_by_id,
     using_index,
@@ -95,7 +96,7 @@ _UNMARKED = _HELD & _c.mark.is_(None) & _c.series.is_(None)
 
 _DELETE_UNMARKED = delete_by_id(items).where(_UNMARKED)
 _UNLOCKED = using_index(select(_c.id).where(_UNMARKED), items).with_for_update(skip_locked=True)
-_DELETE_UNLOCKED = delete_by_id(items).where(_c.id == any_(func.array(_UNLOCKED.scalar_subquery())))
+_DELETE_UNLOCKED = delete_by_id(items).where(is_any_of(_c.id, _UNLOCKED))
 _COUNT_UNLOCKED = _UNLOCKED.with_only_columns(func.count())
 _DELETED = _DELETE_UNMARKED.returning(*(_c[name] for name in ended.COPIED), _c.attempts).cte()
 _MOVE_UNMARKED = ended.copying_from(_DELETED).returning(tables.ended.c.id)
@@ -210,7 +211,7 @@ def record(tx: Transaction, changes: Sequence[Change], on_lock: OnLock) -> list[
         cancelled = _apply(tx, change, held, endings) if held else []
         locked = [item_id for item_id in change.ids if item_id in busy] if busy else []
         recorded.append(Recorded(count + len(held) - len(cancelled), cancelled, locked))
-    results = dict(chain.from_iterable(change.results.items() for change in changes))
+    results = {n: r for change in changes for n, r in change.results.items()} if endings else {}
     for ending, ids in endings.items():
         end_items(tx, ids, ending, results=results)
     return recorded
@@ -249,16 +250,13 @@ def _delete_unmarked(tx: Transaction, ids: list[int], token: int, on_lock: OnLoc
     dialect, values = tx.dialect, {"ids": ids, "holder": token}
     if on_lock is OnLock.WAIT or dialect.single_writer:
         return tx.change(_DELETE_UNMARKED, **values)
-    # MySQL, unlike MariaDB, would wait for a second or more before it fails.
-    if (
-        on_lock is OnLock.FAIL
-        and len(ids) > 1
-        and (dialect.nowait_prefix or not dialect.locks_gaps)
-    ):
-        sql, parameters = tx.render(_DELETE_UNMARKED, values)
-        return tx.send(dialect.nowait_prefix + sql, parameters).changed
-    if dialect.has_writable_cte:
-        return tx.change(_DELETE_UNLOCKED, **values)
+    if dialect.has_writable_cte:  # Waiting is quicker, and a runner's transaction soon gives up.
+        may_wait = on_lock is OnLock.FAIL and len(ids) > 1
+        return tx.change(_DELETE_UNMARKED if may_wait else _DELETE_UNLOCKED, **values)
+    sql, parameters = tx.render(_DELETE_UNMARKED, values)
+    deleted = dialect.change_at_once(sql, lambda sql: tx.send(sql, parameters).changed)
+    if deleted is not None:
+        return deleted
     return tx.delete_ids(items, ids) if tx.column(_COUNT_UNLOCKED, **values) == [len(ids)] else 0
 
 

@@ -50,8 +50,7 @@ def lock(tx: Transaction, queue: str) -> None:
 
 
 def create(tx: Transaction, names: Iterable[str]) -> None:
-    for name in sorted(names):
-        lock(tx, name)
+    tx.load(queues, {}, {"name": sorted(names)}, merge=True)
 
 
 def reset(tx: Transaction, queue: str) -> None:

@@ -5,7 +5,6 @@ it costs. Values go to the driver and come back as they are: integers, strings a
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
 from functools import lru_cache
 from time import time_ns
 from typing import Any, NamedTuple, TypeVar
@@ -52,7 +51,12 @@ class Transaction:
 
     def announce(self, queue: str | None = None) -> None:
         """Tell idle daemons, at commit, that there are new items."""
-        raise NotImplementedError
+        if notification := self.notification(queue):
+            self.send(f"SELECT {notification}")
+
+    def notification(self, queue: str | None) -> str | None:
+        """The SQL expression that does so, if one is due."""
+        return self.dialect.notification(queue)
 
     def read_uncommitted(self, query: Callable[["Transaction"], T]) -> T:
         """Run one query that sees the latest rows, however old a caller's snapshot is."""
@@ -110,7 +114,7 @@ class Transaction:
     ) -> Result:
         """Insert rows in order: each has the `shared` values and its own from `columns`.
 
-        With `merge`, for `keys` only, a row that is there already is locked instead.
+        With `merge`, a row that is there already is left out. If it has a key, it is locked.
         When one row was given and inserted, `last_id` is its id.
         """
         added, last_id, new = 0, None, NewRows(table, shared, columns, merge)
@@ -123,22 +127,14 @@ class Transaction:
 class OwnTransaction(Transaction):
     """It runs on one of our own connections."""
 
-    def __init__(
-        self, dialect: Dialect, clock_offset: int, own: OwnConnection, autocommit: bool = False
-    ) -> None:
+    def __init__(self, dialect: Dialect, clock_offset: int, own: OwnConnection) -> None:
         self.dialect, self._clock_offset = dialect, clock_offset
         self._engine, self._raw = own.engine, own.raw
-        self.own, self._autocommit = own, autocommit
+        self.own = own
 
     def send(self, sql: str, parameters: Any = None) -> Result:
         rows, cursor = self.own.execute(sql, parameters), self.own.cursor
         return Result(rows, cursor.rowcount, cursor.lastrowid if self.dialect.has_last_id else None)
-
-    def announce(self, queue: str | None = None) -> None:
-        if sql := self.dialect.notification(queue):
-            # Under autocommit the item is stored by now, and an error would have it stored again.
-            with suppress(Exception) if self._autocommit else nullcontext():
-                self.send(sql)
 
 
 class CallersTransaction(Transaction):
@@ -191,11 +187,10 @@ class JoinedTransaction(CallersTransaction):
         super().__init__(dialect, clock_offset, connection.engine, read, schema)
         self._connection, self._raw = connection, connection.connection.driver_connection
 
-    def announce(self, queue: str | None = None) -> None:
+    def notification(self, queue: str | None) -> str | None:
         # A transaction that has sent NOTIFY cannot be prepared.
         is_two_phase = isinstance(self._connection.get_transaction(), TwoPhaseTransaction)
-        if not is_two_phase and (sql := self.dialect.notification(queue)):
-            self.send(sql)
+        return None if is_two_phase else super().notification(queue)
 
     def _execute(self, sql: str, parameters: Any) -> Result:
         result = self._connection.exec_driver_sql(sql, parameters)

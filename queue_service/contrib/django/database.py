@@ -5,12 +5,12 @@ dashboard otherwise use ours, which have timeouts and retries.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from asgiref.sync import sync_to_async
-from django.db import DEFAULT_DB_ALIAS, Error, OperationalError, connections, transaction
+from django.db import DEFAULT_DB_ALIAS, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils.connection import ConnectionProxy
 
@@ -57,7 +57,7 @@ class DjangoDatabase(Database):
         if connection is None and not self._running_worker():
             wrapper = connections[DEFAULT_DB_ALIAS]
             if is_enqueueing or self._must_join(wrapper):
-                mode = Mode.ONE_WRITE if options.get("one_statement") else Mode.TRANSACTION
+                mode = Mode.ONE_WRITE if options.get("mode") is Mode.ONE_WRITE else Mode.TRANSACTION
                 return self._run_on(wrapper, work, mode, options.get("several_writes", False))
         return super().write(work, **options)
 
@@ -176,12 +176,6 @@ class DjangoDatabase(Database):
 class _DjangoTransaction(CallersTransaction):
     def use(self, wrapper: BaseDatabaseWrapper) -> None:
         self._wrapper, self._raw = wrapper, wrapper.connection
-
-    def announce(self, queue: str | None = None) -> None:
-        if sql := self.dialect.notification(queue):
-            # Under autocommit the item is stored by now, and an error would have it stored again.
-            with nullcontext() if _in_transaction(self._wrapper) else suppress(Error):
-                self.send(sql)
 
     def _execute(self, sql: str, parameters: Any) -> Result:
         if parameters is not None and self.dialect.single_writer:  # Django has one style of mark.

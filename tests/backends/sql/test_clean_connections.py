@@ -1,9 +1,15 @@
 """What one worker does to its connection reaches neither the next worker nor our own writes."""
 
+import threading
+
 import pytest
 from sqlalchemy import create_engine, event, make_url, text
 
 from queue_service import QueueService
+from queue_service.backends.sql.dialects import postgresql
+from queue_service.backends.sql.dialects.connection import OwnConnection
+from queue_service.runner import claim, dispatcher, slots
+from tests.support.waiting import wait_until
 
 #: What a worker may do, and a query whose answer that changes.
 CHANGES = {
@@ -135,3 +141,62 @@ def test_a_worker_may_move_to_a_tenant_and_still_enqueue_and_finish(
         work.queue.create_item(None)
         assert service.run_queues().processed == 1
         assert (work.queue.number_of_items(), service.queue("next").number_of_items()) == (0, 1)
+
+
+@pytest.fixture
+def one_claim(monkeypatch):
+    """However slow the machine is, all items but the first run in one claim, back to back."""
+    for module in (dispatcher, slots):
+        monkeypatch.setattr(module, "CLAIM_TIME", 20)
+    for module in (dispatcher, claim):
+        monkeypatch.setattr(module, "LONGEST_CLAIM_TIME", 20)
+    monkeypatch.setattr(postgresql, "_CHAIN_TIME", 20)
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.usefixtures("one_claim")
+def test_a_rollback_does_not_bring_back_what_the_item_before_it_set(service):
+    seen = []
+
+    @service.worker("q", max_attempts=1)
+    def work(sql, connection):
+        seen.append(connection.scalar(text("SHOW search_path")))
+        connection.exec_driver_sql(sql)
+
+    work.queue.create_items(["SELECT 1", "SET search_path = tenant", "SELECT 1 / 0", "SELECT 1"])
+    assert (service.run_queues().processed, len(set(seen))) == (3, 1)
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.usefixtures("one_claim")
+def test_a_transaction_that_was_begun_for_an_item_which_never_used_it_is_not_left_open(
+    service, server, url
+):
+    @service.worker("q")
+    def work(reads, connection):
+        if reads:
+            connection.exec_driver_sql("SELECT 1")
+
+    work.queue.create_items([True, True, False])
+    assert service.run_queues().processed == 3
+    is_open = f"datname = '{make_url(url).database}' AND state = 'idle in transaction'"
+    wait_until(lambda: not server.execute(f"SELECT 1 FROM pg_stat_activity WHERE {is_open}"), 10)
+
+
+@pytest.mark.only("postgresql", "mysql")
+@pytest.mark.usefixtures("one_claim")
+def test_an_item_that_only_reads_costs_few_round_trips(service, backend, monkeypatch):
+    sent, execute = [], OwnConnection.execute
+
+    def counting(own, sql, parameters=None):
+        sent.append(threading.current_thread())
+        return execute(own, sql, parameters)
+
+    work = service.worker("q")(lambda _, connection: connection.exec_driver_sql("SELECT 1").all())
+    work.queue.create_items(range(100))
+    monkeypatch.setattr(OwnConnection, "execute", counting)
+    assert service.run_queues().processed == 100
+    # Beside the worker's own query, there is the commit and, on MySQL, the item's end.
+    is_mariadb = getattr(service.database.engine.dialect, "is_mariadb", False)
+    expected = 1 if backend == "postgresql" else 2 if is_mariadb else 3
+    assert round(sent.count(threading.current_thread()) / 100) == expected

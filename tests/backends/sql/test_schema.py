@@ -11,7 +11,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import MetaData, inspect, text
 
 from queue_service import QueueService, SetupError, include_name
-from queue_service.backends.sql import claim, schema, tables
+from queue_service.backends.sql import claim, plain_claim, schema, tables
 from tests.support.site import BIN
 
 ROOT = Path(__file__).parents[3]
@@ -62,13 +62,16 @@ def test_a_claim_reads_its_index_in_order(service, queue, engine, backend, analy
 
     def plans(tx):
         explain = "EXPLAIN QUERY PLAN " if backend == "sqlite" else "EXPLAIN "
-        for statement in (claim._HEAD, claim._DUE):
-            sql, parameters = tx.render(statement, {"name": "q", "limit": 1000, "now": 5})
+        plain = plain_claim._LOCK_AND_LEASE if tx.dialect.updates_return_rows else plain_claim._LOCK
+        values = dict.fromkeys(("now", "length", "holder", "isolated", "attempt"), 5)
+        values |= {"name": "q", "limit": 1000}
+        for statement in (claim.HEAD, claim._DUE, plain):
+            sql, parameters = tx.render(statement, values)
             yield str(tx.send(explain + sql, parameters).rows)
 
     for plan in service.database.write(lambda tx: list(plans(tx))):
         assert "qs_items_claim" in plan
-        assert not any(word in plan for word in ("TEMP B-TREE", "Sort", "filesort"))
+        assert not any(word in plan for word in ("TEMP B-TREE", "Sort", "filesort", "Seq Scan"))
 
 
 def test_many_processes_can_start_at_once_on_an_empty_database(site, service):

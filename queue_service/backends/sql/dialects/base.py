@@ -37,8 +37,8 @@ class Dialect(ABC):
     locks_gaps: ClassVar[bool] = False
     #: Whether one statement can lock, delete and insert rows, through subqueries.
     has_writable_cte: ClassVar[bool] = False
-    #: Put before a statement, it makes that fail rather than wait for a row lock.
-    nowait_prefix = ""
+    #: Whether it has UPDATE with RETURNING.
+    updates_return_rows: ClassVar[bool] = False
     #: Whether the driver tells the id of an inserted row unasked.
     has_last_id: ClassVar[bool] = True
     connect_timeout: ClassVar[int] = 4
@@ -82,8 +82,13 @@ class Dialect(ABC):
         """Let a DELETE with a join run on the app's connection, whatever that is set to refuse."""
         return delete
 
+    def change_at_once(self, sql: str, send: Callable[[str], int]) -> int | None:
+        """Send it so that it waits for no row lock. None means that it has changed nothing,
+        because a row is locked or because this database cannot do that."""
+        return None
+
     def notification(self, queue: str | None) -> str | None:
-        """Return a statement that wakes idle daemons at commit, if one is due."""
+        """Return an expression that wakes idle daemons at commit, if one is due."""
         return None
 
     def lock_schema(self, connection: Connection) -> None:

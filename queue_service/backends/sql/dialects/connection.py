@@ -25,6 +25,7 @@ _PING_AFTER = 0.05
 class Mode(Enum):
     READ = auto()
     ONE_WRITE = auto()  # The work is a single statement, which may commit by itself.
+    ONE_CLAIM = auto()  # The same, but that statement must be planned as a transaction's are.
     TRANSACTION = auto()
     SHORT_LOCK_TIMEOUT = auto()  # It is a transaction that soon stops waiting for a row lock.
 
@@ -45,6 +46,8 @@ class OwnConnection:
     has_committed_early = False
     #: The longest wait for the answer to one statement, or for SQLite's write lock.
     timeout = MAX_IDLE_TIME
+    #: Whether it is in a transaction that was begun in advance, and that no worker has used yet.
+    is_chained = False
     is_closed = False
     idle_since: float | None = None
     _sent_at: float | None = None
@@ -180,12 +183,15 @@ class OwnConnection:
     def may_have_written(self) -> bool:
         return True
 
-    def commit_if_only_read(self) -> bool:
+    def commit_if_only_read(self, *, chain: bool) -> bool:
         """Check for writes and commit in one round trip, if it can. Return whether it has."""
         return False
 
-    def end_worker(self, *, commit: bool) -> bool:
-        """Commit or roll back, and return whether another worker may have this connection."""
+    def end_worker(self, *, commit: bool, chain: bool = False) -> bool:
+        """Commit or roll back, and return whether another worker may have this connection.
+
+        With `chain`, a like transaction is about to follow, and may be begun in this round trip.
+        """
         raise NotImplementedError
 
     def terminate(self, label: int) -> None:

@@ -1,7 +1,7 @@
 """MySQL 8 and MariaDB 10.6, or later."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from math import ceil, inf
 from typing import Any
@@ -30,6 +30,7 @@ _SCHEMA_LOCK = "CONCAT('qs_schema_', LEFT(DATABASE(), 50))"
 #: So many seconds fit in MySQL's `max_execution_time`.
 _LONGEST_TIMEOUT = 4_000_000
 _FOUND_ROWS = 2
+_LOCK_WAIT_TIMEOUT = 1205
 #: So many bytes of a packet are kept for the SQL around the values.
 _PACKET_SLACK = 4096
 _ENDS_TRANSACTION = re.compile(
@@ -61,6 +62,8 @@ class MySQL(Dialect):
         " WHERE table_schema = DATABASE() AND table_name = 'qs_alembic_version'"
     )
     largest_packet = 2**30
+    #: Whether a lock timeout ends the whole transaction, and not just its statement.
+    timeout_rolls_back = _is_mariadb = False
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         # connect_timeout alone does not cover a server that accepts and then says nothing.
@@ -69,8 +72,7 @@ class MySQL(Dialect):
 
     def connect(self, engine: Engine) -> OwnConnection:
         own = _Connection(engine, self)
-        if getattr(engine.dialect, "is_mariadb", False):
-            self.nowait_prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR "
+        self._is_mariadb = getattr(engine.dialect, "is_mariadb", False)
         if self.own_engine:  # Our pool enforces timeouts. PyMySQL has no public way to drop this.
             own.raw._read_timeout = None
         return own
@@ -99,7 +101,8 @@ class MySQL(Dialect):
     def inserts(self, new: NewRows, engine: Engine, raw: Any) -> Iterator[tuple[str, Any]]:
         shared = "".join(f"{_literal(value)}," for value in new.shared.values())
         cells = [map(_literal, values) for values in new.columns.values()]
-        tail = " ON DUPLICATE KEY UPDATE used = VALUES(used)" if new.merge else ""
+        first = next(iter(new.shared or new.columns))
+        tail = f" ON DUPLICATE KEY UPDATE {first} = VALUES({first})" if new.merge else ""
 
         def fitting(rows: list[str]) -> Iterator[tuple[str, Any]]:
             sql = f"{new.insert_into} VALUES ({shared}{f'),({shared}'.join(rows)}){tail}"
@@ -113,9 +116,21 @@ class MySQL(Dialect):
         return fitting(list(map(",".join, zip(*cells, strict=True))))
 
     def allowing_join(self, delete: str) -> str:
-        if self.nowait_prefix:  # Only MariaDB has SET STATEMENT, and only MySQL has this hint.
+        if self._is_mariadb:  # Only MariaDB has SET STATEMENT, and only MySQL has this hint.
             return f"SET STATEMENT sql_safe_updates = 0 FOR {delete}"
         return delete.replace("DELETE", "DELETE /*+ SET_VAR(sql_safe_updates = OFF) */", 1)
+
+    def change_at_once(self, sql: str, send: Callable[[str], int]) -> int | None:
+        if not self._is_mariadb or self.timeout_rolls_back:  # MySQL waits for a second at least.
+            return None
+        try:
+            return send(
+                f"SET STATEMENT innodb_lock_wait_timeout = 0, sql_safe_updates = 0 FOR {sql}"
+            )
+        except Exception as error:
+            if _code(error) != _LOCK_WAIT_TIMEOUT:
+                raise
+            return None
 
     def _require_room(self, size: int) -> None:
         """The server would hang up on a larger statement, without saying whether it ran."""
@@ -134,6 +149,7 @@ class _Connection(OwnConnection):
         self._dialect = dialect
         #: Our latest SET statement, which need not be sent again.
         self._settings = ""
+        self._label = 0
         #: How often transactions had been ended when the worker first called a stored procedure.
         self._endings: dict[str, str] = {}
         self._holds_writes = False
@@ -166,13 +182,13 @@ class _Connection(OwnConnection):
             " @@max_allowed_packet,"
             " @@log_bin AND @@sql_log_bin AND @@binlog_format = 'STATEMENT' LIMIT 1"
         )
-        self._database, self._their_limit, self._timeout_rolls_back, packet, logs_statements = row
+        self._database, self._their_limit, rolls_back, packet, logs_statements = row
         if logs_statements:
             raise SetupError(
                 "This server has binlog_format=STATEMENT, which cannot log writes under READ"
                 " COMMITTED. Set it to ROW or MIXED."
             )
-        self._dialect.largest_packet = packet
+        self._dialect.largest_packet, self._dialect.timeout_rolls_back = packet, bool(rolls_back)
 
     def _execute(self, sql: str, parameters: Any) -> list[Row]:
         self._holds_writes |= sql.startswith(("INSERT", "UPDATE", "DELETE"))
@@ -192,8 +208,10 @@ class _Connection(OwnConnection):
         idle = ceil(timeout) + ABANDONED_AFTER
         # With BEGIN instead, the writes that follow DDL would commit by themselves.
         self._set(f"SET autocommit = 0, wait_timeout = {idle}, {self._limit} = {busy}")
-        lock = _label_lock(label, "CONNECTION_ID()")
-        self.execute(f"DO RELEASE_ALL_LOCKS(), GET_LOCK({lock}, 0)")
+        if label != self._label:
+            lock = _label_lock(label, "CONNECTION_ID()")
+            self.execute(f"DO RELEASE_ALL_LOCKS(), GET_LOCK({lock}, 0)")
+            self._label = label
 
     def terminate(self, label: int) -> None:
         holders = f"information_schema.processlist WHERE IS_USED_LOCK({_label_lock(label, 'id')})"
@@ -227,8 +245,9 @@ class _Connection(OwnConnection):
                 self._endings = self._endings or self._count_endings()
 
     def ends_transaction(self, error: Exception) -> bool:
-        code = _code(error)
-        return code in (1020, 1206, 1213) or (code == 1205 and bool(self._timeout_rolls_back))
+        if (code := _code(error)) == _LOCK_WAIT_TIMEOUT:
+            return self._dialect.timeout_rolls_back
+        return code in (1020, 1206, 1213)
 
     def switch_schema(self, to: Any = None) -> Any:
         [(current,)] = self.execute("SELECT DATABASE()")
@@ -236,7 +255,7 @@ class _Connection(OwnConnection):
             self.execute(f"USE `{wanted.replace('`', '``')}`")
         return current
 
-    def end_worker(self, *, commit: bool) -> bool:
+    def end_worker(self, *, commit: bool, chain: bool = False) -> bool:
         endings = self._count_endings() if self._endings else {}
         ended_by = {name for name in endings if endings[name] != self._endings[name]}
         self.has_committed_early = bool(ended_by - {"Com_rollback"})

@@ -20,14 +20,23 @@ from queue_service.errors import UsageError
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}"
 # A queue swings between empty and huge faster than its statistics do. Left to them, the planner
 # would sometimes sort a million rows to claim ten. Held to the indexes, one plan always serves.
+_PLANNER = ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
+_BY_INDEX = "SET plan_cache_mode = force_generic_plan" + "".join(
+    f"; SET {name} = off" for name in _PLANNER
+)
+#: Outside our own transactions, a plan kept from a small queue would scan a large one.
+_BY_STATISTICS = "SET plan_cache_mode = force_custom_plan" + "".join(
+    f"; RESET {name}" for name in _PLANNER
+)
 _BEGIN_OWN = (
-    f"{_BEGIN.format(ABANDONED_AFTER * 1000)}; SET LOCAL plan_cache_mode = force_generic_plan;"
-    " SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;"
-    " SET LOCAL enable_sort = off; SET LOCAL jit = off; SET LOCAL lock_timeout = "
+    f"{_BEGIN.format(ABANDONED_AFTER * 1000)}; {_BY_INDEX.replace('SET', 'SET LOCAL')};"
+    " SET LOCAL lock_timeout = "
 )
 #: These are in milliseconds.
-_LOCK_TIMEOUTS = {Mode.TRANSACTION: LOCK_TIMEOUT * 1000, Mode.SHORT_LOCK_TIMEOUT: 100}
+_LOCK_TIMEOUT, _SHORT_LOCK_TIMEOUT = LOCK_TIMEOUT * 1000, 100
 _LONGEST_TIMEOUT = 2**31 - 1
+#: A transaction that was begun in advance is used within so many seconds, or `now()` would be old.
+_CHAIN_TIME = 0.02
 _KINDS = {
     **dict.fromkeys(("40001", "40P01", "55P03"), ErrorKind.CONTENDED),
     "53100": ErrorKind.FULL,
@@ -64,7 +73,7 @@ _RESET = (
 class PostgreSQL(Dialect):
     default_driver = "postgresql+psycopg"
     has_last_id = False
-    has_writable_cte = True
+    has_writable_cte = updates_return_rows = True
     poll_interval = 0.25
     identity = (
         "SELECT (SELECT nspname::text FROM pg_namespace n, pg_class c WHERE n.oid = relnamespace"
@@ -122,7 +131,9 @@ class PostgreSQL(Dialect):
         arrays = ", ".join(f"{mark}[]" for mark in marks[len(shared) :])
         selected = ", ".join([*marks[: len(shared)], "*"])
         sql = f"{new.insert_into} SELECT {selected} FROM unnest({arrays})"
-        if merge:  # An update that never happens still locks the row that has the same key.
+        if merge and "item_key" not in columns:
+            sql += " ON CONFLICT DO NOTHING"
+        elif merge:  # An update that never happens still locks the row that has the same key.
             sql += (
                 " ON CONFLICT (item_key, queue, fresh) WHERE item_key IS NOT NULL"
                 " DO UPDATE SET fresh = 1 WHERE false"
@@ -134,7 +145,7 @@ class PostgreSQL(Dialect):
         if monotonic() - self._notified_at <= _NOTIFY_INTERVAL:
             return None
         self._notified_at = monotonic()
-        return f"NOTIFY qs_items, '{(queue or '').encode().hex()}'"
+        return f"pg_notify('qs_items', '{(queue or '').encode().hex()}')"
 
     def ends_transaction(self, sql: str) -> bool:
         found = statements.split(sql, statements.POSTGRESQL)
@@ -149,6 +160,10 @@ class _Connection(OwnConnection):
     _own_schema: Row = ()
     #: Whether the worker has sent only plain queries, and whether such ones have ever written.
     _seems_read_only = _has_hidden_writes = False
+    #: Whether the whole session is held to the indexes.
+    _is_held = False
+    #: The SQL that began the latest worker's transaction, and when the next one was chained to it.
+    _beginning, _chained_at = "", 0.0
 
     def _find_socket(self) -> int:
         fileno: int = getattr(self.raw, "_usock", self.raw).fileno()  # pg8000 has no public way.
@@ -160,9 +175,18 @@ class _Connection(OwnConnection):
         self._is_direct = hasattr(self.raw, "info") and backend == self.raw.info.backend_pid
 
     def begin(self, mode: Mode) -> bool:
-        if lock_timeout := _LOCK_TIMEOUTS.get(mode):
-            self.execute(f"{_BEGIN_OWN}{lock_timeout}")
-        return bool(lock_timeout)
+        if mode is Mode.ONE_CLAIM and self._is_direct:
+            if not self._is_held:
+                self.execute(f"{_BY_INDEX}; SET default_transaction_isolation = 'read committed'")
+            self._is_held = True
+        elif mode is Mode.READ and self._is_held:
+            self.execute(_BY_STATISTICS)
+            self._is_held = False
+        elif mode not in (Mode.READ, Mode.ONE_WRITE):
+            is_short = mode is Mode.SHORT_LOCK_TIMEOUT
+            self.execute(f"{_BEGIN_OWN}{_SHORT_LOCK_TIMEOUT if is_short else _LOCK_TIMEOUT}")
+            return True
+        return False
 
     def in_transaction(self) -> bool:
         return not hasattr(self.raw, "info") or bool(self.raw.info.transaction_status != 0)
@@ -173,11 +197,17 @@ class _Connection(OwnConnection):
         self.may_have_switched, self._seems_read_only = False, not self._has_hidden_writes
         idle = min((timeout + ABANDONED_AFTER) * 1000, _LONGEST_TIMEOUT)
         busy = min(max(timeout * 1000, 1), self._statement_timeout or _LONGEST_TIMEOUT)
-        self.execute(
+        sql = (
             f"{_BEGIN.format(round(idle))}; SET LOCAL statement_timeout = {round(busy)}"
             f"; SET LOCAL application_name = '{self._application} qs:{label:x}'"
             + ("; SET LOCAL client_connection_check_interval = 1000" if self._checks_client else "")
         )
+        is_chained, self.is_chained = self.is_chained, False
+        if not is_chained:
+            self.execute(sql)
+        elif sql != self._beginning or monotonic() > self._chained_at + _CHAIN_TIME:
+            self.execute(f"COMMIT; {sql}")
+        self._beginning = sql
 
     def _read_settings(self) -> None:
         """Note how the connection was set up, so that each worker can get it that way."""
@@ -223,11 +253,11 @@ class _Connection(OwnConnection):
         self.may_have_switched = (role, path) != self._own_schema
         return transaction is not None
 
-    def commit_if_only_read(self) -> bool:
+    def commit_if_only_read(self, *, chain: bool) -> bool:
         if not self._seems_read_only:
             return False
         try:
-            self.execute(f"{_UNLESS_WRITTEN}; {self._ending(commit=True)}")
+            self._end(f"{_UNLESS_WRITTEN}; CLOSE ALL; COMMIT", chain)
         except self.engine.dialect.loaded_dbapi.Error as error:
             if _state(error) != "22012":
                 raise
@@ -236,14 +266,19 @@ class _Connection(OwnConnection):
             return False
         return True
 
-    def end_worker(self, *, commit: bool) -> bool:
-        self.execute(self._ending(commit=commit))
+    def end_worker(self, *, commit: bool, chain: bool = False) -> bool:
+        self._end("CLOSE ALL; COMMIT" if commit else "ROLLBACK", chain)
         return not self.is_tainted
 
-    def _ending(self, *, commit: bool) -> str:
+    def _end(self, sql: str, chain: bool) -> None:
         """It is one message, which a pooler sends to the connection that had the transaction."""
         reset = self._reset if self._can_reset or self.is_tainted else ""
-        return f"{'CLOSE ALL; COMMIT' if commit else 'ROLLBACK'}{reset}"
+        if not chain or not self._is_direct or self.is_tainted:
+            self.execute(sql + reset)
+            return
+        # The reset has a transaction of its own, or the next worker's rollback would undo it.
+        self.execute(f"{sql}{reset and f'; BEGIN{reset}; COMMIT'}; {self._beginning}")
+        self.is_chained, self._chained_at = True, monotonic()
 
     def terminate(self, label: int) -> None:
         self.execute(
@@ -258,7 +293,6 @@ class _Psycopg(_Connection):
         self.cursor = self._psycopg.Cursor(self.raw)  # The app may have chosen another kind.
         super().prepare()
         if self._is_direct:
-            # Outside our own transactions, a plan kept from a small queue would scan a large one.
             self.execute("SET plan_cache_mode = force_custom_plan")
         else:
             self.raw.prepare_threshold = None
@@ -270,7 +304,7 @@ class _Psycopg(_Connection):
 
     def _execute(self, sql: str, parameters: Any) -> list[Row]:
         if parameters is None and sql.startswith(
-            ("BEGIN", "CLOSE ALL", _WRITE_CHECK, _UNLESS_WRITTEN)
+            ("BEGIN", "COMMIT", "CLOSE ALL", _WRITE_CHECK, _UNLESS_WRITTEN)
         ):
             return self._execute_as_text(sql)
         if parameters is None:  # It may be several statements, which cannot be prepared.

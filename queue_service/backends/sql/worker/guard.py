@@ -34,6 +34,8 @@ class GuardedTransaction:
     def __init__(self, connector: Connector, timeout: float, label: int) -> None:
         self.connector = connector
         self._timeout, self.label = timeout, label or secrets.randbits(63)
+        #: The server knows it by this label, which the other items of its claim may share.
+        self._session_label, self._is_followed = self.label, False
         self._process = os.getpid()
         self._own: OwnConnection | None = None
         self.ended = False
@@ -86,6 +88,9 @@ class GuardedTransaction:
         """Say for how long it will write, so that SQLite's pause for the app comes in time."""
         self._expected_duration = seconds
 
+    def share_session(self, label: int, *, is_followed: bool) -> None:
+        self._session_label, self._is_followed = label, is_followed
+
     def allow_schema_changes(self) -> None:
         """Let DDL follow writes, although MySQL then commits those."""
         self._may_commit_early = True
@@ -98,7 +103,7 @@ class GuardedTransaction:
                 own.abort()
         if own:  # A server that is busy with a query does not notice that its client has gone.
             thread = threading.Thread(
-                target=self.connector.terminate, args=[self.label], daemon=True
+                target=self.connector.terminate, args=[self._session_label], daemon=True
             )
             thread.start()
             thread.join(_TERMINATE_WAIT)
@@ -208,7 +213,7 @@ class GuardedTransaction:
         """A quicker end for a worker that only read. If it returns False, nothing has changed."""
         if self._has_written or self._has_run_ours or not self.begun:
             return False
-        if is_committed := self._send(lambda own: own.commit_if_only_read()):
+        if is_committed := self._send(lambda own: own.commit_if_only_read(chain=self._is_followed)):
             if own := self._detach():
                 self.connector.worker_pool.release(
                     own, reuse=not (own.is_tainted or self._is_aborted)
@@ -222,7 +227,7 @@ class GuardedTransaction:
             try:
                 with own.call_lock:
                     self._raise_if_failed()
-                    is_clean = own.end_worker(commit=True)
+                    is_clean = own.end_worker(commit=True, chain=self._is_followed)
             except self.connector.driver_error as error:
                 raise self.connector.explain(error, committing=True) from None
             self._detach()
@@ -268,7 +273,9 @@ class GuardedTransaction:
     def _begin(self) -> OwnConnection:
         asked_at = monotonic()
         try:
-            own = self.connector.begin_worker(self._timeout, self._expected_duration, self.label)
+            own = self.connector.begin_worker(
+                self._timeout, self._expected_duration, self._session_label
+            )
         except DatabaseUnavailable as error:
             self.begin_error = error
             raise

@@ -138,8 +138,8 @@ class SQLiteConnection(OwnConnection):
         self._has_write_lock = True
         forks.mark_busy(self)
         # Only another thread could drop SQLite's lock in the middle of one statement.
-        is_alone = threading.active_count() == 1
-        if mode is Mode.ONE_WRITE and file.journal is Journal.OURS and file.wal_id and is_alone:
+        is_alone = mode in (Mode.ONE_WRITE, Mode.ONE_CLAIM) and threading.active_count() == 1
+        if is_alone and file.journal is Journal.OURS and file.wal_id:
             return False
         self.execute("BEGIN IMMEDIATE")
         file.write_lock.note_wait()
@@ -191,7 +191,7 @@ class SQLiteConnection(OwnConnection):
     def may_have_written(self) -> bool:
         return self.is_tainted or self._changes != self._count_changes()
 
-    def end_worker(self, *, commit: bool) -> bool:
+    def end_worker(self, *, commit: bool, chain: bool = False) -> bool:
         self._close_worker_cursors()
         self.commit() if commit else self.rollback()
         return not self.is_tainted

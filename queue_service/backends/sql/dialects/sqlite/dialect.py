@@ -1,6 +1,7 @@
 """SQLite's statements, and how we join a caller's transaction."""
 
 import os
+import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -29,6 +30,7 @@ _ROWS_PER_INSERT = 500
 class SQLite(Dialect):
     default_driver = "sqlite+pysqlite"
     single_writer = True
+    updates_return_rows = sqlite3.sqlite_version_info >= (3, 35)
     poll_interval = 0.5
     identity = "PRAGMA database_list"
     has_schema = "SELECT count(*) FROM sqlite_master WHERE name = 'qs_alembic_version'"
