@@ -323,8 +323,9 @@ class Dispatcher:
     def _note_speed(self, spec: QueueSpec, outcomes: Sequence[Outcome], duration: float) -> None:
         share_to_record = 1 - outcomes.count(COMMITTED) / len(outcomes)
         seconds = CLAIM_TIME / max(share_to_record, CLAIM_TIME / LONGEST_CLAIM_TIME)
-        # It aims a little low, so that few items are claimed only to be given back.
-        fitting = int(0.8 * seconds * len(outcomes) / max(duration, 1e-9))
+        # It aims a little low, so that few items are claimed only to be given back. One more fits,
+        # because the last item need only start in time.
+        fitting = 1 + int(0.8 * seconds * len(outcomes) / max(duration, 1e-9))
         if spec.shares_slots and (spec.code or spec.name) not in self._items_per_claim:
             self._first_sizes.append(fitting)
         self._items_per_claim[spec.code or spec.name] = fitting

@@ -17,7 +17,7 @@ from time import monotonic
 from typing import Any
 
 from queue_service.backends.base import Backend
-from queue_service.backends.records import NOT_STARTED, ClaimRequest, ClaimResult, Recorded
+from queue_service.backends.records import NOT_STARTED, Action, ClaimRequest, ClaimResult, Recorded
 from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
 from queue_service.runner import watchdog
 from queue_service.runner.claim import PendingWrites, SlotClaim, running_here
@@ -40,6 +40,8 @@ log = logging.getLogger("queue_service")
 #: The order to stop is a flag in shared memory, so the loop never sleeps for longer than this.
 _LONGEST_SLEEP = 0.2
 _SLOW_POLL_INTERVAL = 0.5
+#: These put items back in their places, so the next claim must not resume beyond them.
+_BACK_AT_THE_HEAD = (Action.RELEASE, Action.SPLIT, Action.SUSPEND)
 
 
 class Runner:
@@ -201,10 +203,10 @@ class Runner:
             grants = []  # A lock on one queue must not hold up outcomes and renewals.
         if not (writes or retried or grants):
             return
-        for pending in writes:
-            if pending.unstarted:
-                queues.resume_points.pop(pending.queue.name, None)
         recording = Recording(writes + retried)
+        for change in recording.changes:
+            if change.outcome.action in _BACK_AT_THE_HEAD:
+                queues.resume_points.pop(change.queue, None)
         requests = [self._request(queues, g) for g in grants if g.queue not in queues.ahead]
         try:
             recorded, results = queues.backend.record_and_claim(recording.changes, requests)

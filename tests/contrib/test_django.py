@@ -27,7 +27,10 @@ def test_the_cases_pass_on_an_in_memory_database(url, tmp_path):
     run_cases(url, CASES, tmp_path, in_memory=True)
 
 
-def test_the_tasks_backend_passes_its_cases(url, tmp_path):
+def test_the_tasks_backend_passes_its_cases(url, engine, tmp_path):
+    with engine.connect():
+        if engine.name == "mysql" and engine.dialect.server_version_info < (8, 4):
+            pytest.skip("Django 6 needs MySQL 8.4")
     cases, database = ["shop.cases.tasks"], None
     if url.startswith("postgresql"):  # Once is enough for the others on Django 6, and for its pool.
         cases, database = cases + CASES, {"OPTIONS": {"pool": True}}

@@ -68,7 +68,7 @@ def test_free_slots_are_shared_evenly_and_never_exceeded():
     assert run.plan() == []
 
 
-@pytest.mark.parametrize(("seconds_each", "limit"), [(1, 1), (0.001, 16), (1e-7, 1000)])
+@pytest.mark.parametrize(("seconds_each", "limit"), [(1, 1), (0.001, 17), (1e-7, 1000)])
 def test_a_claim_is_sized_by_the_speed_of_the_last_one(seconds_each, limit):
     run = Run("a")
     assert [run.serve(seconds_each).limit for _ in range(2)] == [1, limit]
@@ -76,7 +76,7 @@ def test_a_claim_is_sized_by_the_speed_of_the_last_one(seconds_each, limit):
 
 def test_queues_that_share_their_code_share_its_measured_speed():
     run = Run(QueueSpec("a", code=1), QueueSpec("b", code=1), QueueSpec("c", code=2))
-    assert [run.serve(0.001).limit for _ in range(3)] == [1, 16, 1]
+    assert [run.serve(0.001).limit for _ in range(3)] == [1, 17, 1]
 
 
 def test_large_payloads_make_claims_smaller():
@@ -197,7 +197,7 @@ def sharing(*names, **options):
 
 def test_items_that_commit_their_own_ends_are_claimed_for_longer():
     run = Run("a")
-    assert [run.serve(0.001, COMMITTED).limit for _ in range(2)] == [1, 80]
+    assert [run.serve(0.001, COMMITTED).limit for _ in range(2)] == [1, 81]
 
 
 def test_the_queues_that_get_no_slot_follow_in_their_order_up_to_one_that_cannot():
@@ -222,7 +222,7 @@ def test_each_queue_on_a_slot_pays_only_for_its_own_time():
     assert run.planned() == ["a"]
 
 
-@pytest.mark.parametrize(("slowest", "limit"), [(0.001, 16), (1, 1)])
+@pytest.mark.parametrize(("slowest", "limit"), [(0.001, 17), (1, 1)])
 def test_after_many_workers_a_new_one_is_taken_to_be_as_slow_as_the_slowest(slowest, limit):
     run = Run(*sharing(*"abcdefghi"))
     assert [run.serve(slowest if n == 3 else 1e-6).limit for n in range(9)] == [1] * 8 + [limit]

@@ -20,6 +20,10 @@ from queue_service.errors import SetupError, UsageError
 #: Returns the driver's connection, and whether it is in a transaction that we must not end.
 Lender = Callable[[], tuple[Any, bool]]
 
+HIDDEN_TABLES = (
+    "MySQL hides our new tables from a transaction that has read before they were made."
+    " Call QueueService(engine).migrate() where your tests make their own tables."
+)
 _TABLE_NEWER_THAN_SNAPSHOT = 1412
 _numbers = itertools.count()
 
@@ -55,10 +59,7 @@ class _BorrowedConnection(OwnConnection):
         except Exception as error:
             if error.args[:1] != (_TABLE_NEWER_THAN_SNAPSHOT,):
                 raise
-            raise SetupError(
-                "MySQL hides our new tables from a transaction that has read before they were made."
-                " Call QueueService(engine).migrate() where your tests make their own tables."
-            ) from None
+            raise SetupError(HIDDEN_TABLES) from None
 
     def begin(self, mode: Mode) -> bool:
         """Even a read gets a savepoint, or its error would end the transaction on PostgreSQL."""

@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 from queue_service.backends import greenlets
 from queue_service.backends.sql import schema, urls
 from queue_service.backends.sql.async_limit import ASYNC_TRANSACTIONS
-from queue_service.backends.sql.borrowed import BorrowedPool, Lender
+from queue_service.backends.sql.borrowed import HIDDEN_TABLES, BorrowedPool, Lender
 from queue_service.backends.sql.connector import CALL_TIMEOUT, RUNNER_TIMEOUT, Connector, Work
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.connection import Mode
@@ -187,6 +187,8 @@ class Database(Connector):
             self.ready = False
             if not self._run(self._is_current, Mode.READ, timeout):
                 self._require_auto_migrate()
+                if self.is_borrowed and self.dialect.locks_gaps:  # Another connection made them.
+                    raise SetupError(HIDDEN_TABLES)
                 self.migrate()
             self.ready = True
 

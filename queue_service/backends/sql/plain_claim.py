@@ -25,7 +25,7 @@ from queue_service.backends.sql.tables import items
 from queue_service.backends.sql.transaction import Transaction
 from queue_service.times import micros
 
-#: So many small items cannot exceed the bytes of one claim.
+#: So many small items cannot exceed a claim's bytes. For more, the shortcut saves nothing.
 _LARGEST = CLAIM_BYTES // claim.INLINE_BYTES
 
 _c = items.c
@@ -99,8 +99,8 @@ def claim_followers(tx: Transaction, request: ClaimRequest, first: ClaimResult) 
         return
     left = 1 - len(first.items) / request.limit
     for follower in request.followers:
-        share = replace(follower, limit=min(int(follower.limit * left), _LARGEST))
-        if not (share.limit and is_possible(share) and (result := attempt(tx, share))):
+        share = replace(follower, limit=min(round(follower.limit * left), _LARGEST))
+        if not (share.limit > 0 and is_possible(share) and (result := attempt(tx, share))):
             return
         first.followers.append(result)
         left -= len(result.items) / follower.limit

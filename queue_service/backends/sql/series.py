@@ -79,7 +79,7 @@ def add_successors(tx: Transaction, ids: list[int]) -> list[int]:
         try:
             series = msgspec.json.decode(stored, type=Series)
             due = next_tick(series.repeat, now)
-        except (ValueError, UsageError, StopIteration) as error:
+        except (msgspec.DecodeError, ValueError, UsageError, StopIteration) as error:
             text = f"The schedule of this series cannot be read ({error}). Enqueue it again."
             row["errors"] = failures.encode_errors([StoredError(0, now, text)])
             broken.append(tx.load(items, row, {"data": [payload]}).last_id or 0)

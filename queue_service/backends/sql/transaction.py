@@ -62,8 +62,9 @@ class Transaction:
         """Run one query that sees the latest rows, however old a caller's snapshot is."""
         return query(self)
 
-    def run(self, statement: ClauseElement, /, **values: Any) -> Result:
-        return self.send(*self.render(statement, values))
+    def run(self, statement: ClauseElement, /, **values: Any) -> None:
+        """It gives no answer, so it may be sent with the next statement, and fail only then."""
+        self.send(*self.render(statement, values))
 
     def render(self, statement: ClauseElement, values: Mapping[str, Any]) -> tuple[str, Any]:
         driver = self._engine.dialect
@@ -73,7 +74,7 @@ class Transaction:
         return sql, tuple(bound) if driver.positional else dict(zip(names, bound, strict=True))
 
     def rows(self, statement: ClauseElement, /, **values: Any) -> list[Row]:
-        return self.run(statement, **values).rows
+        return self.send(*self.render(statement, values)).rows
 
     def column(self, statement: ClauseElement, /, **values: Any) -> list[Any]:
         return [row[0] for row in self.rows(statement, **values)]
@@ -87,7 +88,7 @@ class Transaction:
 
     def change(self, statement: ClauseElement, /, **values: Any) -> int:
         """Run an INSERT, UPDATE or DELETE, and return how many rows it matched."""
-        return self.run(statement, **values).changed
+        return self.send(*self.render(statement, values)).changed
 
     def delete_ids(self, table: Table, ids: list[int]) -> int:
         """Delete these rows without waiting for a lock on any other. Return how many there were."""
@@ -135,6 +136,9 @@ class OwnTransaction(Transaction):
     def send(self, sql: str, parameters: Any = None) -> Result:
         rows, cursor = self.own.execute(sql, parameters), self.own.cursor
         return Result(rows, cursor.rowcount, cursor.lastrowid if self.dialect.has_last_id else None)
+
+    def run(self, statement: ClauseElement, /, **values: Any) -> None:
+        self.own.execute_soon(*self.render(statement, values))
 
 
 class CallersTransaction(Transaction):

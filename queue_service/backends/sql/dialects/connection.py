@@ -85,6 +85,10 @@ class OwnConnection:
         self._has_failed = False
         return rows
 
+    def execute_soon(self, sql: str, parameters: Any) -> None:
+        """Execute it now, or in the same round trip as this transaction's next statement."""
+        self.execute(sql, parameters)
+
     def _execute(self, sql: str, parameters: Any) -> list[Row]:
         cursor = self.cursor
         cursor.execute(sql) if parameters is None else cursor.execute(sql, parameters)

@@ -17,23 +17,23 @@ from queue_service.backends.sql.engines import customisations
 from queue_service.backends.sql.errors import NO_TRANSACTION_CONTROL, ErrorKind
 from queue_service.errors import UsageError
 
-_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}"
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 # A queue swings between empty and huge faster than its statistics do. Left to them, the planner
 # would sometimes sort a million rows to claim ten. Held to the indexes, one plan always serves.
-_PLANNER = ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
-_BY_INDEX = "SET plan_cache_mode = force_generic_plan" + "".join(
-    f"; SET {name} = off" for name in _PLANNER
+_BY_INDEX = {"plan_cache_mode": "force_generic_plan"} | dict.fromkeys(
+    ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off"
 )
+_HOLD_SESSION = "".join(f"SET {name} = {value}; " for name, value in _BY_INDEX.items())
+_HOLD_SESSION += "SET default_transaction_isolation = 'read committed'"
 #: Outside our own transactions, a plan kept from a small queue would scan a large one.
-_BY_STATISTICS = "SET plan_cache_mode = force_custom_plan" + "".join(
-    f"; RESET {name}" for name in _PLANNER
+_PLAN_EACH_TIME = "SET plan_cache_mode = force_custom_plan"
+_FREE_SESSION = "".join(f"RESET {name}; " for name in _BY_INDEX) + _PLAN_EACH_TIME
+_OWN_SETTINGS = _BY_INDEX | {"idle_in_transaction_session_timeout": f"{ABANDONED_AFTER}s"}
+_SET_OWN = "SELECT set_config('lock_timeout', %s, true)" + "".join(
+    f", set_config('{name}', '{value}', true)" for name, value in _OWN_SETTINGS.items()
 )
-_BEGIN_OWN = (
-    f"{_BEGIN.format(ABANDONED_AFTER * 1000)}; {_BY_INDEX.replace('SET', 'SET LOCAL')};"
-    " SET LOCAL lock_timeout = "
-)
-#: These are in milliseconds.
-_LOCK_TIMEOUT, _SHORT_LOCK_TIMEOUT = LOCK_TIMEOUT * 1000, 100
+_LOCK_TIMEOUT, _SHORT_LOCK_TIMEOUT = f"{LOCK_TIMEOUT}s", "100ms"
+#: This is in milliseconds.
 _LONGEST_TIMEOUT = 2**31 - 1
 #: A transaction that was begun in advance is used within so many seconds, or `now()` would be old.
 _CHAIN_TIME = 0.02
@@ -177,16 +177,18 @@ class _Connection(OwnConnection):
     def begin(self, mode: Mode) -> bool:
         if mode is Mode.ONE_CLAIM and self._is_direct:
             if not self._is_held:
-                self.execute(f"{_BY_INDEX}; SET default_transaction_isolation = 'read committed'")
+                self.execute(_HOLD_SESSION)
             self._is_held = True
         elif mode is Mode.READ and self._is_held:
-            self.execute(_BY_STATISTICS)
+            self.execute(_FREE_SESSION)
             self._is_held = False
         elif mode not in (Mode.READ, Mode.ONE_WRITE):
-            is_short = mode is Mode.SHORT_LOCK_TIMEOUT
-            self.execute(f"{_BEGIN_OWN}{_SHORT_LOCK_TIMEOUT if is_short else _LOCK_TIMEOUT}")
+            self._begin(_SHORT_LOCK_TIMEOUT if mode is Mode.SHORT_LOCK_TIMEOUT else _LOCK_TIMEOUT)
             return True
         return False
+
+    def _begin(self, lock_timeout: str) -> None:
+        self.execute(f"{_BEGIN}; {_SET_OWN % repr(lock_timeout)}")
 
     def in_transaction(self) -> bool:
         return not hasattr(self.raw, "info") or bool(self.raw.info.transaction_status != 0)
@@ -198,7 +200,8 @@ class _Connection(OwnConnection):
         idle = min((timeout + ABANDONED_AFTER) * 1000, _LONGEST_TIMEOUT)
         busy = min(max(timeout * 1000, 1), self._statement_timeout or _LONGEST_TIMEOUT)
         sql = (
-            f"{_BEGIN.format(round(idle))}; SET LOCAL statement_timeout = {round(busy)}"
+            f"{_BEGIN}; SET LOCAL idle_in_transaction_session_timeout = {round(idle)}"
+            f"; SET LOCAL statement_timeout = {round(busy)}"
             f"; SET LOCAL application_name = '{self._application} qs:{label:x}'"
             + ("; SET LOCAL client_connection_check_interval = 1000" if self._checks_client else "")
         )
@@ -288,12 +291,15 @@ class _Connection(OwnConnection):
 
 
 class _Psycopg(_Connection):
+    #: Within one of our own transactions, the statements that will go with the next one.
+    _unsent: list[tuple[str, Any]] | None = None
+
     def prepare(self) -> None:
         self._psycopg: Any = self.engine.dialect.loaded_dbapi
         self.cursor = self._psycopg.Cursor(self.raw)  # The app may have chosen another kind.
         super().prepare()
         if self._is_direct:
-            self.execute("SET plan_cache_mode = force_custom_plan")
+            self.execute(_PLAN_EACH_TIME)
         else:
             self.raw.prepare_threshold = None
 
@@ -302,16 +308,45 @@ class _Psycopg(_Connection):
             self.raw.wait = partial(_wait, self.raw.wait, self.raw.fileno())
         super().begin_worker(timeout, label)
 
+    def _begin(self, lock_timeout: str) -> None:
+        if self._is_direct and self._psycopg.Pipeline.is_supported():
+            self._unsent = [(_BEGIN, None), (_SET_OWN, [lock_timeout])]
+        else:
+            super()._begin(lock_timeout)
+
+    def commit(self, in_transaction: bool = True) -> None:
+        super().commit(in_transaction)
+        self._unsent = None
+
+    def rollback(self) -> None:
+        self._unsent = None
+        super().rollback()
+
+    def execute_soon(self, sql: str, parameters: Any) -> None:
+        if self._unsent is None:
+            self.execute(sql, parameters)
+        else:
+            self._unsent.append((sql, parameters))
+
     def _execute(self, sql: str, parameters: Any) -> list[Row]:
-        if parameters is None and sql.startswith(
+        if self._unsent:
+            statements, self._unsent = [*self._unsent, (sql, parameters)], []
+            with self.raw.pipeline():
+                for each in statements:
+                    self._send(*each)
+        elif parameters is None and sql.startswith(
             ("BEGIN", "COMMIT", "CLOSE ALL", _WRITE_CHECK, _UNLESS_WRITTEN)
         ):
             return self._execute_as_text(sql)
+        else:
+            self._send(sql, parameters)
+        return [] if self.cursor.rownumber is None else self.cursor.fetchall()
+
+    def _send(self, sql: str, parameters: Any) -> None:
         if parameters is None:  # It may be several statements, which cannot be prepared.
             self.cursor.execute(sql, prepare=False)
         else:  # In binary, payloads do not travel as hexadecimal text.
             self.cursor.execute(sql, parameters, binary=True)
-        return [] if self.cursor.rownumber is None else self.cursor.fetchall()
 
     def _execute_as_text(self, sql: str) -> list[Row]:
         """For what every transaction sends, over which a cursor takes longer than the server."""
