@@ -3,6 +3,7 @@ FROM python:3.13-slim
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY alembic /src/alembic
+COPY queue_service_launcher.py /src/
 COPY queue_service /src/queue_service
 RUN pip install --no-cache-dir "/src[postgresql]" \
     && useradd --uid 10001 site \

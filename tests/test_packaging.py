@@ -36,7 +36,7 @@ def test_a_wheel_built_from_the_sdist_has_every_file_and_runs_the_job(tmp_path):
         for source, place in [("queue_service",) * 2, ("alembic", "queue_service/migrations")]
         for file in (ROOT / source).rglob("*.*")
         if file.suffix != ".pyc" and not file.name.startswith(".")
-    }
+    } | {"queue_service_launcher.py"}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
     assert notices_after_installing(wheel, tmp_path) == addresses([5, 10])

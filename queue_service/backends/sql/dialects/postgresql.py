@@ -160,8 +160,8 @@ class _Connection(OwnConnection):
     _own_schema: Row = ()
     #: Whether the worker has sent only plain queries, and whether such ones have ever written.
     _seems_read_only = _has_hidden_writes = False
-    #: Whether the whole session is held to the indexes.
-    _is_held = False
+    #: Whether the whole session is held to the indexes, and the mode of its latest work.
+    _is_held, _mode = False, Mode.READ
     #: The SQL that began the latest worker's transaction, and when the next one was chained to it.
     _beginning, _chained_at = "", 0.0
 
@@ -175,7 +175,9 @@ class _Connection(OwnConnection):
         self._is_direct = hasattr(self.raw, "info") and backend == self.raw.info.backend_pid
 
     def begin(self, mode: Mode) -> bool:
-        if mode is Mode.ONE_CLAIM and self._is_direct:
+        # Single writes are quicker with a kept plan too, but switching costs a round trip.
+        is_repeated, self._mode = mode is self._mode is Mode.ONE_WRITE, mode
+        if self._is_direct and (mode is Mode.ONE_CLAIM or is_repeated):
             if not self._is_held:
                 self.execute(_HOLD_SESSION)
             self._is_held = True
