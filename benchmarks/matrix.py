@@ -1,6 +1,7 @@
-"""Bulk enqueue and drain at other sizes and on shared files. These rows have no targets."""
+"""Bulk enqueue and drain at other sizes and on shared files."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.contenders.base import bulk_and_drain_rates
@@ -9,7 +10,7 @@ from benchmarks.contenders.peers import rival
 from benchmarks.harness import TITLES, Bench, scenario
 from benchmarks.results import Result
 
-_SIZES = {"100 B": 100, "10 KB": 10_000, "500 KB": 500_000}
+_SIZES = {"10 KB": 10_000, "500 KB": 500_000}
 _SECONDS = 0.4
 _MOST = 30_000
 _MOST_BYTES = 20_000_000
@@ -17,17 +18,20 @@ _MOST_BYTES = 20_000_000
 
 @scenario
 def sizes(bench: Bench) -> Iterator[Result]:
-    """Payloads of 100 B, 10 KB and 500 KB."""
+    """Payloads of 10 KB and 500 KB."""
     for label, size in _SIZES.items():
         count = min(_MOST, _MOST_BYTES // size) // bench.size(1, quick=20)
-        yield from _beside_rivals(bench, f"{label} payloads", count, size=size)
+        for result in _beside_rivals(bench, f"{label} payloads", count, size=size):
+            yield replace(result, target=None if "MariaDB" in result.path else 1)
 
 
 @scenario
 def queues(bench: Bench) -> Iterator[Result]:
     """Items spread over 500 queues."""
     number = bench.size(500, quick=20)
-    yield from _beside_rivals(bench, f"{number} queues of 20 items", 20 * number, queues=number)
+    for result in _beside_rivals(bench, f"{number} queues of 20 items", 20 * number, queues=number):
+        is_judged = result.path.startswith("Drain") and "PostgreSQL" in result.path
+        yield replace(result, target=3 if is_judged else None)
 
 
 @scenario

@@ -30,7 +30,7 @@ DEFAULT_BUDGET = 15.0
 CLAIM_TIME = 0.02
 #: Items that commit their own ends leave nothing to record, so a claim of them may last this long.
 LONGEST_CLAIM_TIME = 0.1
-LARGEST_CLAIM = 1000
+LARGEST_CLAIM = 2000
 #: A slot's claim may be followed by those of so many other queues, if they all have few items.
 _MOST_FOLLOWERS = 31
 #: A worker that has not run yet is taken to be as slow as the slowest of so many that last did.

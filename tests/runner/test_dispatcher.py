@@ -68,7 +68,7 @@ def test_free_slots_are_shared_evenly_and_never_exceeded():
     assert run.plan() == []
 
 
-@pytest.mark.parametrize(("seconds_each", "limit"), [(1, 1), (0.001, 17), (1e-7, 1000)])
+@pytest.mark.parametrize(("seconds_each", "limit"), [(1, 1), (0.001, 17), (1e-7, 2000)])
 def test_a_claim_is_sized_by_the_speed_of_the_last_one(seconds_each, limit):
     run = Run("a")
     assert [run.serve(seconds_each).limit for _ in range(2)] == [1, limit]

@@ -26,6 +26,7 @@ from queue_service.backends.sql import finish, groups, limits, queues, tables
 from queue_service.backends.sql.expressions import (
     NOW,
     among,
+    among_ids,
     as_bytes,
     number,
     update_by_id,
@@ -111,7 +112,7 @@ _STATE = select(NOW, PAUSED_UNTIL, ANY_TURN, ANY_DUE)
 _STATE_WITHOUT_DUE = select(NOW, PAUSED_UNTIL, ANY_TURN, null())
 _DUE = _NOT_READY.with_only_columns(_c.position, _c.id, _c.group_hash, _c.precedence, _c.token)
 _DUE = _DUE.where(_c.expire <= number("now")).limit(_MOST_DUE).with_for_update(skip_locked=True)
-_UPDATE = update_by_id(items).where(among(_c.id, "ids"))
+_UPDATE = update_by_id(items).where(among_ids(items))
 _MAKE_READY = _UPDATE.values(expire=func.coalesce(_c.group_hash, _ZERO))
 LEASE_VALUES = {
     "token": number("holder"),

@@ -68,9 +68,21 @@ class _Among(FunctionElement[bool]):
     inherit_cache = True
 
 
+class _AmongIds(_Among):
+    inherit_cache = True
+
+
 def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
     """`column IN (...)` for a non-empty list of any length, passed as the one parameter `name`."""
     return _Among(column, bindparam(name, type_=String)).as_comparison(1, 2)
+
+
+def among_ids(table: Table) -> ColumnElement[bool]:
+    """The same for the parameter `ids`. If they are consecutive, SQLite reads them as a range.
+
+    That is quicker, but it would prefer an index, so no other condition may have one.
+    """
+    return _AmongIds(table.c.id, bindparam("ids", type_=String)).as_comparison(1, 2)
 
 
 @compiles(_Among)
@@ -81,7 +93,8 @@ def _among(element: _Among, compiler: Any, **options: Any) -> str:
         return f"{column} IN (<<{right.key}>>)"  # The dialect writes the values in.
     values = compiler.process(right, **options)
     if compiler.dialect.name == "sqlite":
-        return f"{column} IN (SELECT value FROM json_each({values}))"
+        alias = " AS ids" if isinstance(element, _AmongIds) else ""  # The dialect looks for it.
+        return f"{column} IN (SELECT value FROM json_each({values}){alias})"
     kind = "TEXT[]" if isinstance(left.type, String) else "BIGINT[]"
     # In a subquery, PostgreSQL's planner does not spend time on each element.
     return f"{column} = ANY(CAST((SELECT CAST({values} AS {kind})) AS {kind}))"

@@ -32,7 +32,7 @@ from queue_service.backends.sql import (
 )
 from queue_service.backends.sql.expressions import (
     NOW,
-    among,
+    among_ids,
     as_bytes,
     delete_by_id,
     is_any_of,
@@ -90,7 +90,7 @@ class _Held(msgspec.Struct, gc=False):
 _c = items.c
 _ZERO, _DELAY = literal_column("0", BigInteger), number("delay")
 _IN_QUEUE = _c.queue == bindparam("name")
-_AMONG = among(_c.id, "ids")
+_AMONG = among_ids(items)
 _HELD = _AMONG & (_c.token == number("holder"))
 _UNMARKED = _HELD & _c.mark.is_(None) & _c.series.is_(None)
 

@@ -82,7 +82,10 @@ def attempt(tx: Transaction, request: ClaimRequest) -> ClaimResult | None:
         return None
     if not rows:
         return None
-    result.items = [ClaimedItem(*row[:3], 0, *row[3:5], len(row[1])) for row in rows]
+    result.items = [
+        ClaimedItem(item_id, payload, attempts, 0, created, key, len(payload))
+        for item_id, payload, attempts, created, key, *_ in rows
+    ]
     result.expire, result.more = rows[0][5], len(rows) == request.limit
     result.resume_point = claim.after_scan(monotonic() - result.asked_at)
     if request.starts_turn and result.more:

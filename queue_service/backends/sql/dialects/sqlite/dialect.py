@@ -25,6 +25,8 @@ _KINDS = {
     "CANTOPEN": ErrorKind.LOST,
 }
 _ROWS_PER_INSERT = 500
+#: What `among_ids` compiles to. Such a statement has no other list.
+_AMONG_IDS = "IN (SELECT value FROM json_each(?) AS ids)"
 
 
 class SQLite(Dialect):
@@ -58,6 +60,10 @@ class SQLite(Dialect):
         return _KINDS.get(name.split("_")[1], ErrorKind.OTHER)
 
     def bind(self, sql: str, values: list[Any], given: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        if _AMONG_IDS in sql and _is_range(ids := given["ids"]):
+            place = values.index(ids)
+            values[place : place + 1] = ids[0], ids[-1]
+            return sql.replace(_AMONG_IDS, "BETWEEN ? AND ?"), values
         return sql, [msgspec.json.encode(v).decode() if type(v) is list else v for v in values]
 
     def inserts(self, new: NewRows, engine: Engine, raw: Any) -> Iterator[tuple[str, Any]]:
@@ -112,3 +118,7 @@ class SQLite(Dialect):
     def just_stalled(self) -> bool:
         file = self._location.file
         return file is not None and file.write_lock.just_stalled()
+
+
+def _is_range(ids: list[int]) -> bool:
+    return ids[-1] - ids[0] == len(ids) - 1 and ids == list(range(ids[0], ids[-1] + 1))
