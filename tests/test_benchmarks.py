@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
@@ -57,14 +56,9 @@ def test_a_drain_that_skips_or_repeats_an_item_gives_no_figure(bench, spoil):
         bulk_and_drain_rates(lambda: Careless(bench, "sqlite"), 10)
 
 
-def test_saved_results_become_a_table_and_a_chart(tmp_path):
+def test_saved_results_become_a_table():
     rows = [Result("Drain <fast>", 123_456, "Huey", 4000, 25), Result("Slow", 1, "Huey", 2, 1)]
     saved = {"quick": False, "machine": {"Hardware": "2 cores"}, "results": [*map(asdict, rows)]}
-    chart = tmp_path / "chart.svg"
-    done = CliRunner().invoke(publish.main, ["-", "--svg", chart], input=json.dumps(saved))
+    done = CliRunner().invoke(publish.main, ["-"], input=json.dumps(saved))
     assert "| Drain <fast> | 123,000/s | Huey, 4,000/s | 30.9x | 25x | met |" in done.output
-    bars = ElementTree.parse(chart).findall("{*}rect[@x]")
-    assert [(bar.get("class"), bar.get("width")) for bar in bars] == [
-        ("met", "148"),
-        ("missed", "60"),
-    ]
+    assert "| Slow | 1/s | Huey, 2/s | 0.5x | 1x | missed |" in done.output
