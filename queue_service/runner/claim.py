@@ -28,7 +28,7 @@ from queue_service.backends.records import (
 from queue_service.errors import LeaseLost
 from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.queues.workers import WorkerOptions
-from queue_service.runner.dispatcher import CLAIM_TIME, LONGEST_CLAIM_TIME
+from queue_service.runner.claim_sizes import CLAIM_TIME, LONGEST_CLAIM_TIME
 from queue_service.runner.process_health import ProcessHealth
 from queue_service.runner.retries import interrupted
 from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable, queue_hash
@@ -94,7 +94,6 @@ class SlotClaim:
         budget_end: float,
         table: SlotTable,
         health: ProcessHealth,
-        follows: str | None = None,
     ) -> None:
         self.queue, self.table, self.health = queue, table, health
         self.token, self.expire, self.isolated = result.token, result.expire, result.isolated
@@ -103,8 +102,6 @@ class SlotClaim:
         #: The latest item whose end was committed in its own transaction.
         self.committed_id = 0
         self.finished = False
-        #: The queue whose slot it shares, if it runs after a claim on that one.
-        self.follows = follows
         #: The seconds that the slot worked on it, once that has stopped.
         self.duration = 0.0
         #: Why the running item was interrupted. That decides its outcome, whatever it then does.
@@ -118,6 +115,8 @@ class SlotClaim:
         self._has_new_report, self._report_at = False, monotonic() + _SLOW
         self._unwanted: set[int] = set()
         self._began, self.waited = monotonic(), 0.0
+        #: The seconds of its work that do not count towards `CLAIM_TIME`.
+        self._uncounted = 0.0
         self._budget_end = budget_end
         self._start_by = min(budget_end, result.asked_at + result.lease_time / 2)
         # Items before `_recorded` are recorded, and those from `_returned_from` are given back.
@@ -172,19 +171,21 @@ class SlotClaim:
                     # A wait for SQLite's lock is no work, and a kill repeats no committed item.
                     waited, self.transaction = self.transaction.waited, None
                     self.waited += waited
-                    end += now - status.started if self.committed_id == item.id else waited
-                    end = min(end, self._start_by, latest + self.waited)
+                    uncounted = now - status.started if self.committed_id == item.id else waited
+                    self._uncounted += uncounted
+                    end = min(end + uncounted, self._start_by, latest + self.waited)
 
     def begin(self, item_id: int, begin: Callable[[float, int], W]) -> W:
         """Give the running item a transaction, which is cut if it times out or loses its lease."""
         # The server's own timeout is a second longer, because it serves only if we are killed.
-        timeout, label = self.queue.options.timeout + 1, attempt_label(self.token, item_id)
-        self.transaction = transaction = begin(timeout, label)
-        # An async item that is cancelled ends its session while the next item runs.
-        if not self.queue.is_async:
-            label = attempt_label(self.token, self.first.id)
-            transaction.share_session(label, is_followed=bool(self._unstarted))
-        self._status.label = label
+        timeout, own = self.queue.options.timeout + 1, attempt_label(self.token, item_id)
+        self.transaction = transaction = begin(timeout, own)
+        if self.queue.is_async:
+            # The next item starts while a cancelled one's session is being ended by its label.
+            self._status.label = own
+        else:
+            self._status.label = shared = attempt_label(self.token, self.first.id)
+            transaction.share_session(shared, is_followed=bool(self._unstarted))
         if self.cause:
             raise LeaseLost
         return transaction
@@ -225,9 +226,10 @@ class SlotClaim:
         return self.table.closed or monotonic() >= self._budget_end
 
     def stop_clock(self) -> float:
-        """No more of its items will run. Return the seconds that they took."""
-        self.duration = monotonic() - self._began - self.waited
-        return self.duration
+        """No more of its items will run. Return the seconds that count towards `CLAIM_TIME`."""
+        elapsed = monotonic() - self._began
+        self.duration = elapsed - self.waited
+        return elapsed - self._uncounted
 
     def finish(self) -> None:
         _running.discard(self)

@@ -4,7 +4,7 @@ It is pure: it has no threads, touches no backend, and reads the time from the c
 The loop tells it what happens, and asks it for a plan.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from queue_service.backends.records import (
     CLAIM_BYTES,
-    COMMITTED,
     NOT_STARTED,
     Action,
     ClaimedItem,
@@ -22,19 +21,13 @@ from queue_service.backends.records import (
     Outcome,
     Suspects,
 )
+from queue_service.runner.claim_sizes import LARGEST_CLAIM, ClaimSizes
 from queue_service.runner.options import HOOK_SLOTS, RunOptions
 
 #: The seconds that each queue gets in a run that has no time limit.
 DEFAULT_BUDGET = 15.0
-#: A slot works for this many seconds, and then starts nothing until its outcomes are recorded.
-CLAIM_TIME = 0.02
-#: Items that commit their own ends leave nothing to record, so a claim of them may last this long.
-LONGEST_CLAIM_TIME = 0.1
-LARGEST_CLAIM = 2000
 #: A slot's claim may be followed by those of so many other queues, if they all have few items.
 _MOST_FOLLOWERS = 31
-#: A worker that has not run yet is taken to be as slow as the slowest of so many that last did.
-_SAMPLE = 8
 #: A run waits out a queue's backoff only if that takes less than this, and less than its budget.
 #: It is also how long `SuspendQueue()` stops a queue in a daemon, whose run has no end.
 _LONGEST_BACKOFF = 30.0
@@ -142,8 +135,7 @@ class Dispatcher:
             q for q in self._queues.values() if q.spec.chunk_size and q.spec.claims_ahead
         ]
         self._busy: Counter[Pool] = Counter()
-        self._items_per_claim: dict[Hashable, int] = {}
-        self._first_sizes: deque[int] = deque([1], _SAMPLE)
+        self._sizes = ClaimSizes()
         self._items_left = inf if options.items_limit is None else options.items_limit
         self._last_served: _QueueState | None = None
         #: In a daemon, a queue with a budget keeps its slots for that long.
@@ -178,13 +170,11 @@ class Dispatcher:
                     limit = int(min(limit, items_left))
                     items_left -= limit if queue.spec.counted else 0
                 if limit:
-                    suspects, is_new = self._suspects(queue), queue is not self._last_served
-                    grants.append(Grant(queue.spec.name, slots, limit, suspects, is_new))
+                    grants.append(self._grant(queue, slots, limit))
                 free -= slots
-        # A busy slot needs room for its next claim.
-        return self._with_followers(grants, most_slots - self._busy.total(), now) or (
-            self._plan_ahead(now, has_room)
-        )
+        # `most_slots` counts entries of the slot table. Each busy slot will need one more.
+        grants = self._with_followers(grants, most_slots - self._busy.total(), now)
+        return grants or self._plan_ahead(now, has_room)
 
     def worth_polling(self, names: Iterable[str]) -> list[str]:
         now, queues = self._clock(), (self._queues[name] for name in names)
@@ -234,13 +224,12 @@ class Dispatcher:
         shares = _shares(items, len(items) if queue.spec.chunk_size else size, queue.spec)
         queue.may_have_items, queue.drained = result.more, not result.more
         self._note_suspect(queue, result, now)
-        if items:
-            self._serve(queue, items, len(shares), began)
+        if result.followers:
+            self._share_slot([grant, *grant.followers], [result, *result.followers], began)
+        elif items:
+            self._take_slots(queue, len(shares), began)
+            self._serve(queue, items, began)
             self._is_isolating = result.isolated
-        for follower, own in zip(grant.followers, result.followers, strict=False):
-            other = self._queues[follower.queue]
-            other.may_have_items, other.drained = own.more, not own.more
-            self._serve(other, own.items, 0, began)
         if result.wait is not None:
             self._back_off(queue, result.wait, result.asked_at)
         elif queue.suspended and result.paused_for is not None and result.paused_for < 1:
@@ -249,15 +238,14 @@ class Dispatcher:
         return shares
 
     def finished(
-        self, name: str, outcomes: Sequence[Outcome], duration: float, follows: str | None = None
+        self, name: str, outcomes: Sequence[Outcome], duration: float, *, is_shared: bool = False
     ) -> None:
-        """A claim got these outcomes in so many seconds. Unless it `follows`, its slot is free."""
+        """A claim got these outcomes in so many seconds. Its slot is free, unless it is shared."""
         queue, now = self._queues[name], self._clock()
-        if (
-            follows
-        ):  # The queue that has the slot pays for all of its time, and gets this part back.
+        if is_shared:
             queue.spent += duration
-            self._queues[follows].spent -= duration
+            if outcomes:  # A follower that never started keeps its place.
+                self._send_back(queue)
         else:
             self._is_isolating = False
             self._busy[queue.spec.pool] -= 1
@@ -268,7 +256,8 @@ class Dispatcher:
             outcomes = [outcome for outcome in outcomes if outcome is not NOT_STARTED]
         if not outcomes:
             return
-        self._note_speed(queue.spec, outcomes, duration)
+        spec = queue.spec
+        self._sizes.note(spec.code or name, outcomes, duration, may_guess=spec.shares_slots)
         last = outcomes[-1]
         queue.may_claim_ahead = last.succeeded and duration < _QUICK_CHUNK
         if last.action is Action.SUSPEND:
@@ -278,6 +267,9 @@ class Dispatcher:
             self._back_off(queue, length, now)
         elif last.action is Action.RELEASE or (queue.drained and all(map(_is_again, outcomes))):
             self._back_off(queue, _SHORTEST_BACKOFF, now)
+
+    def free_shared_slot(self) -> None:
+        self._busy[Pool.THREADS] -= 1
 
     def returned(self, name: str, count: int) -> None:
         """So many claimed items were given back without having started."""
@@ -316,19 +308,12 @@ class Dispatcher:
 
     def _claim_size(self, queue: _QueueState) -> int:
         spec = queue.spec
-        if (measured := self._items_per_claim.get(spec.code or spec.name)) is None:
-            measured = min(self._first_sizes) if spec.shares_slots else 1
+        measured = self._sizes.of(spec.code or spec.name, may_guess=spec.shares_slots)
         return max(1, min(measured, spec.largest_claim, queue.most_by_size))
 
-    def _note_speed(self, spec: QueueSpec, outcomes: Sequence[Outcome], duration: float) -> None:
-        share_to_record = 1 - outcomes.count(COMMITTED) / len(outcomes)
-        seconds = CLAIM_TIME / max(share_to_record, CLAIM_TIME / LONGEST_CLAIM_TIME)
-        # It aims a little low, so that few items are claimed only to be given back. One more fits,
-        # because the last item need only start in time.
-        fitting = 1 + int(0.8 * seconds * len(outcomes) / max(duration, 1e-9))
-        if spec.shares_slots and (spec.code or spec.name) not in self._items_per_claim:
-            self._first_sizes.append(fitting)
-        self._items_per_claim[spec.code or spec.name] = fitting
+    def _grant(self, queue: _QueueState, slots: int, limit: int) -> Grant:
+        is_new = queue is not self._last_served
+        return Grant(queue.spec.name, slots, limit, self._suspects(queue), is_new)
 
     def _with_followers(self, grants: list[Grant], room: int, now: float) -> list[Grant]:
         """Offer the last thread to the queues that got none, so that many share one commit."""
@@ -340,12 +325,8 @@ class Dispatcher:
         if grant.slots == 1 and grant.limit > 1:
             waiting = (q for q in self._eligible_queues(Pool.THREADS, now) if q not in served)
             sharing = takewhile(lambda queue: queue.spec.shares_slots, waiting)
-            followers = [
-                Grant(
-                    q.spec.name, 0, self._claim_size(q), Suspects.LEAVE, q is not self._last_served
-                )
-                for q in islice(sharing, max(0, min(room, _MOST_FOLLOWERS)))
-            ]
+            chosen = islice(sharing, max(0, min(room, _MOST_FOLLOWERS)))
+            followers = [self._grant(queue, 0, self._claim_size(queue)) for queue in chosen]
             grants[served[last]] = grant._replace(followers=followers)
         return grants
 
@@ -396,17 +377,30 @@ class Dispatcher:
         elif is_waiting and (result.items or not result.met_suspect):
             self._suspect = None
 
-    def _serve(self, queue: _QueueState, items: list[ClaimedItem], slots: int, at: float) -> None:
+    def _take_slots(self, queue: _QueueState, slots: int, at: float) -> None:
         if not queue.busy_slots:
             queue.busy_since = at
         queue.busy_slots += slots
         self._busy[queue.spec.pool] += slots
+        if queue.spec.pool is not Pool.HOOKS:
+            self._send_back(queue)
+
+    def _share_slot(self, grants: list[Grant], results: list[ClaimResult], at: float) -> None:
+        """Each queue pays a part of the time that claiming took, and later for its own items."""
+        self._busy[Pool.THREADS] += 1
+        part = (self._clock() - at) / len(results)
+        for grant, result in zip(grants, results, strict=False):
+            queue = self._queues[grant.queue]
+            queue.may_have_items, queue.drained = result.more, not result.more
+            queue.spent += part
+            self._serve(queue, result.items, at)
+
+    def _serve(self, queue: _QueueState, items: list[ClaimedItem], at: float) -> None:
         self._items_left -= len(items) if queue.spec.counted else 0
         sizes = [item.size for item in items[:: len(items) // 8 + 1]]
         average = sum(sizes) / len(sizes) or 1
         queue.most_by_size = 1 if items[0].flags else int(CLAIM_BYTES / average)
         if queue.spec.pool is not Pool.HOOKS:
-            self._send_back(queue)
             self._last_served = queue
         has_turn = self._turn and self._turn.queue is queue and at < self._turn.until
         if self._options.forever and queue.spec.budget and not has_turn:

@@ -34,7 +34,8 @@ from queue_service.queues.workers import Around, Worker
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user, call_user
 from queue_service.runner.claim import PendingWrites, ServedQueue, SlotClaim
-from queue_service.runner.dispatcher import LARGEST_CLAIM, Pool, QueueSpec
+from queue_service.runner.claim_sizes import LARGEST_CLAIM
+from queue_service.runner.dispatcher import Pool, QueueSpec
 from queue_service.runner.report import Report
 from queue_service.runner.retries import killed_its_process, retry_or_fail
 from queue_service.runner.signals import stop_signals

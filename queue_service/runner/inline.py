@@ -4,7 +4,8 @@ import threading
 
 from queue_service.runner.claim import SlotClaim
 from queue_service.runner.executor import Executor
-from queue_service.runner.slots import Slots, Work
+from queue_service.runner.shared_slot import SharedSlot
+from queue_service.runner.slots import Slots
 
 
 class InlineSlots(Slots):
@@ -14,10 +15,12 @@ class InlineSlots(Slots):
         self._finished = threading.Semaphore(0)
         super().__init__(1, self._finished.release)
 
-    def start(self, executor: Executor, claims: list[SlotClaim], followers: Work = ()) -> None:
+    def start(self, executor: Executor, claims: list[SlotClaim]) -> None:
         for claim in claims:
+            super().start(executor, [claim])
             if executor.queue.is_async:
-                super().start(executor, [claim])
-            else:
-                self._run([(executor, claim), *followers])
-            self._finished.acquire()
+                self._finished.acquire()
+
+    def start_on_thread(self, work: SharedSlot) -> None:
+        self._run(work)
+        self._finished.acquire()

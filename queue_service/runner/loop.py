@@ -17,7 +17,14 @@ from time import monotonic
 from typing import Any
 
 from queue_service.backends.base import Backend
-from queue_service.backends.records import NOT_STARTED, Action, ClaimRequest, ClaimResult, Recorded
+from queue_service.backends.records import (
+    NOT_STARTED,
+    Action,
+    ClaimedItem,
+    ClaimRequest,
+    ClaimResult,
+    Recorded,
+)
 from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
 from queue_service.runner import watchdog
 from queue_service.runner.claim import PendingWrites, SlotClaim, running_here
@@ -32,8 +39,9 @@ from queue_service.runner.queue_set import QueueSet
 from queue_service.runner.recording import Recording
 from queue_service.runner.recovery import Milestone, Supervision, recover
 from queue_service.runner.report import Report
+from queue_service.runner.shared_slot import SharedSlot, Work
 from queue_service.runner.slot_table import SlotTable
-from queue_service.runner.slots import Slots, Work
+from queue_service.runner.slots import Slots
 
 log = logging.getLogger("queue_service")
 
@@ -136,7 +144,8 @@ class Runner:
     def _watch(self) -> None:
         timeouts = watchdog.Watchdog()
         while not self._ended.wait(watchdog.INTERVAL):
-            timeouts.check(claims := self._claims())
+            claims = self._claims()
+            timeouts.check(claims, sum(queues.busy_slots for queues in list(self._queue_sets)))
             self._health.check()
             if any(claim.write_at == 0 for claim in claims):
                 self._inbox.put(None)
@@ -160,10 +169,7 @@ class Runner:
     def _step(self) -> bool:
         for queues in self._queue_sets:
             for claim in queues.free_slots():
-                outcomes = self._executors[name := claim.queue.name].outcomes_of(claim)
-                self._dispatcher.finished(name, outcomes, claim.duration, claim.follows)
-                if outcomes and not outcomes[-1].succeeded:
-                    queues.give_back_ahead([name])
+                self._note_finished(queues, claim)
         for queues in self._reachable():
             if monotonic() >= queues.poller.due_at:
                 with self._handling_outage(queues, writing=False):
@@ -180,6 +186,15 @@ class Runner:
         self._reached(Milestone.RECOVERED, not self._orphans)
         self._reached(Milestone.QUEUES_OPEN, self._dispatcher.queues_open)
         return asked_for_items
+
+    def _note_finished(self, queues: QueueSet, claim: SlotClaim) -> None:
+        outcomes = self._executors[name := claim.queue.name].outcomes_of(claim)
+        slot = queues.shared.pop(claim, None)
+        self._dispatcher.finished(name, outcomes, claim.duration, is_shared=slot is not None)
+        if slot and queues.shared.keys().isdisjoint(slot.claims):
+            self._dispatcher.free_shared_slot()
+        if outcomes and not outcomes[-1].succeeded:
+            queues.give_back_ahead([name])
 
     def _poll(self, queues: QueueSet) -> None:
         names = [] if self._slot_table.closed else self._dispatcher.worth_polling(queues.names)
@@ -228,41 +243,49 @@ class Runner:
             for each in self._queue_sets:
                 each.poller.poll_soon(busy=any(fresh.values()))
         for name in filter(fresh.get, fresh):
-            self._slots.start(self._executors[name], fresh[name], followers[name])
+            if followers[name]:
+                slot = SharedSlot((self._executors[name], fresh[name][0]), followers[name])
+                queues.shared |= dict.fromkeys(slot.claims, slot)
+                self._slots.start_on_thread(slot)
+            else:
+                self._slots.start(self._executors[name], fresh[name])
 
     def _to_start(
         self, queues: QueueSet, grant: Grant, result: ClaimResult | None, began: float
     ) -> list[SlotClaim]:
         """The claims for the grant's slots. There is no `result` if a chunk was claimed ahead."""
-        name, executor = grant.queue, self._executors[grant.queue]
+        name = grant.queue
         if result is None:
             if not grant.slots:
                 return []
             result, claim = queues.ahead.pop(name)
             self._dispatcher.claimed(grant, result, began)
             return [claim]
-        queues.resume_points[name] = result.resume_point
         shares = self._dispatcher.claimed(grant, result, began) if grant.slots else [result.items]
-        context = self._dispatcher.budget_end(name), self._slot_table, self._health
-        calls = filter(None, map(executor.calls_for, shares))
-        claims = [SlotClaim(executor.queue, result, each, *context) for each in calls]
-        queues.claims |= dict.fromkeys(claims, False)
+        claims = self._hold(queues, name, result, shares)
         if claims and not grant.slots:
             queues.ahead[name] = result, claims.pop()
         return claims
 
-    def _followers(self, queues: QueueSet, grant: Grant, result: ClaimResult | None) -> Work:
-        work = []
-        for follower, own in zip(grant.followers, result.followers if result else (), strict=False):
-            executor, queues.resume_points[follower.queue] = (
-                self._executors[follower.queue],
-                own.resume_point,
-            )
-            context = self._dispatcher.budget_end(follower.queue), self._slot_table, self._health
-            claim = SlotClaim(executor.queue, own, own.items, *context, follows=grant.queue)
-            queues.claims[claim] = False
-            work.append((executor, claim))
-        return work
+    def _followers(self, queues: QueueSet, grant: Grant, result: ClaimResult | None) -> list[Work]:
+        answered = zip(grant.followers, result.followers if result else (), strict=False)
+        return [
+            (self._executors[follower.queue], claim)
+            for follower, own in answered
+            for claim in self._hold(queues, follower.queue, own, [own.items])
+        ]
+
+    def _hold(
+        self, queues: QueueSet, name: str, result: ClaimResult, shares: list[list[ClaimedItem]]
+    ) -> list[SlotClaim]:
+        """Make a claim of each share of the result's items, and look after it from now on."""
+        executor = self._executors[name]
+        queues.resume_points[name] = result.resume_point
+        context = self._dispatcher.budget_end(name), self._slot_table, self._health
+        calls = filter(None, map(executor.calls_for, shares))
+        claims = [SlotClaim(executor.queue, result, each, *context) for each in calls]
+        queues.claims |= dict.fromkeys(claims, False)
+        return claims
 
     def _request(self, queues: QueueSet, grant: Grant) -> ClaimRequest:
         executor = self._executors[grant.queue]

@@ -14,6 +14,7 @@ from queue_service.queues.item import CHECK_INTERVAL
 from queue_service.runner.claim import RETRY_LOCKED, PendingWrites, SlotClaim
 from queue_service.runner.outage import Outage
 from queue_service.runner.poller import Poller
+from queue_service.runner.shared_slot import SharedSlot
 
 #: We ask whether an item was cancelled only once it has run for this many seconds.
 _WORTH_CANCELLING = 0.05
@@ -29,6 +30,8 @@ class QueueSet:
         self.claims: dict[SlotClaim, bool] = {}
         #: By queue, a chunk that is claimed ahead and has no slot yet. It is among the claims too.
         self.ahead: dict[str, tuple[ClaimResult, SlotClaim]] = {}
+        #: For each running claim that shares its slot with others, that slot.
+        self.shared: dict[SlotClaim, SharedSlot] = {}
         #: Outcomes whose items another transaction had locked.
         self.postponed: list[PendingWrites] = []
         self._poll_interval = poll_interval
@@ -39,6 +42,11 @@ class QueueSet:
         return [claim for claim, is_freed in self.claims.items() if not is_freed]
 
     @property
+    def busy_slots(self) -> int:
+        """Any thread may ask. A slot counts until its outcomes are recorded."""
+        return len({self.shared.get(claim, claim) for claim in list(self.claims)})
+
+    @property
     def due_at(self) -> float:
         """When the backend must next be polled or written to."""
         moments = [0 if is_freed else claim.write_at for claim, is_freed in self.claims.items()]
@@ -46,8 +54,17 @@ class QueueSet:
         return max(self.outage.retry_at, min(moments))
 
     def free_slots(self) -> list[SlotClaim]:
-        """Return the claims that have finished since the last call."""
-        finished = [claim for claim in self.running if claim.finished]
+        """Return the claims that have finished since the last call.
+
+        Those that share a slot wait for each other, to share a commit too, unless one is slow.
+        """
+        waiting = set()
+        for slot in set(self.shared.values()):
+            if slot.is_slow:
+                slot.skip_followers()
+            elif not slot.finished:
+                waiting.update(slot.claims)
+        finished = [claim for claim in self.running if claim.finished and claim not in waiting]
         self.claims |= dict.fromkeys(finished, True)
         return finished
 
@@ -100,6 +117,7 @@ class QueueSet:
         del self.names[name]
         own.claims = {c: is_freed for c, is_freed in self.claims.items() if c.queue.name == name}
         self.claims = {c: is_freed for c, is_freed in self.claims.items() if c not in own.claims}
+        own.shared = self.shared  # The other claims of a slot may stay here, so both keep it.
         own.postponed = [each for each in self.postponed if each.queue.name == name]
         self.postponed = [each for each in self.postponed if each.queue.name != name]
         if name in self.ahead:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from queue import SimpleQueue
@@ -11,11 +11,9 @@ from typing import Any
 from queue_service.backends.records import RELEASED, ClaimedItem
 from queue_service.runner import event_loop
 from queue_service.runner.claim import SlotClaim
-from queue_service.runner.dispatcher import CLAIM_TIME
+from queue_service.runner.claim_sizes import CLAIM_TIME
 from queue_service.runner.executor import Executor
-
-#: The claims that one slot runs in turn. All but the first are followers, from other queues.
-Work = Sequence[tuple[Executor, SlotClaim]]
+from queue_service.runner.shared_slot import SharedSlot
 
 
 class Slots:
@@ -23,8 +21,8 @@ class Slots:
         self._on_finish = on_finish
         #: Each item starts with a copy of the caller's context variables.
         self._context = copy_context()
-        self._for_caller: SimpleQueue[Work | None] = SimpleQueue()
-        self._callers_work: Work = ()
+        self._for_caller: SimpleQueue[SharedSlot | None] = SimpleQueue()
+        self._callers_work: SharedSlot | None = None
         self._caller_left = False
         self._caller_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(most_threads, "queue-service-slot")
@@ -35,32 +33,35 @@ class Slots:
         while work := self._for_caller.get():
             self._run(work)
 
-    def start(self, executor: Executor, claims: list[SlotClaim], followers: Work = ()) -> None:
-        """Each claim gets a slot. Only a single sync claim can have followers."""
+    def start(self, executor: Executor, claims: list[SlotClaim]) -> None:
+        """Give each claim a slot of its own."""
         if executor.queue.is_async:
             event_loop.get(claims).call_soon_threadsafe(self._start_tasks, executor, claims)
             return
         for claim in claims:
-            work = [(executor, claim), *followers]
-            with self._caller_lock:
-                if self._caller_left or not all(each.finished for _, each in self._callers_work):
-                    self._threads.submit(self._run, work)
-                else:
-                    self._callers_work = work
-                    self._for_caller.put(work)
+            self.start_on_thread(SharedSlot((executor, claim)))
+
+    def start_on_thread(self, work: SharedSlot) -> None:
+        with self._caller_lock:
+            last = self._callers_work
+            if self._caller_left or (last and not last.finished):
+                self._threads.submit(self._run, work)
+            else:
+                self._callers_work = work
+                self._for_caller.put(work)
 
     def drop_caller(self) -> None:
         """The calling thread was interrupted, and will run nothing more."""
         with self._caller_lock:
             self._caller_left = True
-            for _, claim in self._callers_work:
+            for claim in self._callers_work.claims if self._callers_work else ():
                 claim.finish()
 
     def close(self) -> None:
         self._for_caller.put(None)
         self._threads.shutdown()
 
-    def _run(self, work: Work) -> None:
+    def _run(self, work: SharedSlot) -> None:
         new_context, seconds = self._context.copy, CLAIM_TIME
         try:
             for executor, claim in work:
@@ -68,8 +69,9 @@ class Slots:
                 for item in claim.start_each(seconds):
                     add(new_context().run(execute, claim, item))
                 seconds -= claim.stop_clock()
+                claim.finish()
         finally:
-            for _, claim in reversed(work):  # The first claim frees the slot.
+            for claim in work.claims:
                 claim.finish()
             self._on_finish()
 

@@ -24,9 +24,10 @@ class Watchdog:
         self._asked_at: float | None = None
         self._stalls: WeakKeyDictionary[SlotClaim, list[float]] = WeakKeyDictionary()
 
-    def check(self, claims: list[SlotClaim]) -> None:
+    def check(self, claims: list[SlotClaim], busy_slots: int) -> None:
         """Call it every `INTERVAL`, on a thread that does nothing slow."""
-        self._extend_timeouts(claims, monotonic() - self._due_at, 0)
+        if busy_slots > 1:
+            self._extend_timeouts(claims, monotonic() - self._due_at, 0)
         for claim in claims:
             if (transaction := claim.transaction) and transaction.is_waiting:
                 claim.postpone_timeout(INTERVAL + monotonic() - self._due_at)
@@ -43,7 +44,8 @@ class Watchdog:
 
     def _check_tasks(self, claims: list[SlotClaim]) -> None:
         """This runs on the event loop, so no item is blocking it now."""
-        self._extend_timeouts(claims, monotonic() - (self._asked_at or 0), INTERVAL)
+        if len(claims) > 1:
+            self._extend_timeouts(claims, monotonic() - (self._asked_at or 0), INTERVAL)
         self._asked_at = None
         for claim in claims:
             if claim.cause and claim.overdue_by() > CANCEL_TIME:
@@ -56,7 +58,7 @@ class Watchdog:
 
         The delay may have begun up to `unnoticed` seconds before it was measured.
         """
-        if lateness <= _LATE or len(claims) < 2:
+        if lateness <= _LATE:
             return
         for claim in (claim for claim in claims if claim.item_id and not claim.cause):
             stalls = self._stalls.setdefault(claim, [])

@@ -207,19 +207,32 @@ def test_the_queues_that_get_no_slot_follow_in_their_order_up_to_one_that_cannot
     assert (grant.queue, [each.queue for each in grant.followers]) == ("b", ["c", "d"])
 
 
-def test_each_queue_on_a_slot_pays_only_for_its_own_time():
-    run = Run(*sharing("a", "b", "c", code=1))
+def shared_by_b_and_c(**options):
+    run = Run(*sharing("a", "b", "c", code=1, **options))
     run.serve(0.001)
-    [grant] = run.plan()
-    run.claim(
-        grant, 1, more=False, followers=[ClaimResult([ClaimedItem(9, b"", 0, 0, 0, None, 1)])]
-    )
+    follower = ClaimResult([ClaimedItem(9, b"", 0, 0, 0, None, 1)], more=True)
+    run.claim(*run.plan(), 1, more=False, followers=[follower])
+    return run
+
+
+def test_each_queue_on_a_slot_pays_only_for_its_own_time():
+    run = shared_by_b_and_c(budget=2)
     run.now += 5
-    run.dispatcher.finished("c", [DONE], 4, follows="b")
+    run.dispatcher.finished("b", [Outcome(Action.SUSPEND, 0.5)], 1, is_shared=True)
+    run.dispatcher.finished("c", [DONE], 4, is_shared=True)
+    assert [run.dispatcher.spent(name) for name in "bc"] == pytest.approx([1.5, 4])
     assert run.plan() == []
-    run.dispatcher.finished("b", [DONE], 1)
-    assert [run.dispatcher.spent(name) for name in "bc"] == pytest.approx([1, 4])
+    run.dispatcher.free_shared_slot()
     assert run.planned() == ["a"]
+
+
+@pytest.mark.parametrize(("outcomes", "first"), [([], "c"), ([DONE], "a")])
+def test_a_follower_keeps_its_place_unless_it_has_run(outcomes, first):
+    run = shared_by_b_and_c()
+    run.dispatcher.finished("b", [DONE], 0.001, is_shared=True)
+    run.dispatcher.finished("c", outcomes, 0.001, is_shared=True)
+    run.dispatcher.free_shared_slot()
+    assert run.planned() == [first]
 
 
 @pytest.mark.parametrize(("slowest", "limit"), [(0.001, 17), (1, 1)])

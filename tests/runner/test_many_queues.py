@@ -1,9 +1,11 @@
 """Queues with few items each share a slot and a commit, and lose nothing by it."""
 
+import ctypes
+
 import pytest
 
 from queue_service import SuspendQueue
-from queue_service.runner import dispatcher, slots
+from queue_service.runner import claim_sizes, shared_slot, slots
 from tests.support.waiting import wait_until
 
 NAMES = [f"q{number:02}" for number in range(40)]
@@ -12,9 +14,9 @@ NAMES = [f"q{number:02}" for number in range(40)]
 @pytest.fixture(autouse=True)
 def _long_claims(monkeypatch):
     """However slow the machine is, all the items of a test fit in one claim."""
-    for module in (dispatcher, slots):
+    for module in (claim_sizes, slots):
         monkeypatch.setattr(module, "CLAIM_TIME", 20)
-    monkeypatch.setattr(dispatcher, "LONGEST_CLAIM_TIME", 20)
+    monkeypatch.setattr(claim_sizes, "LONGEST_CLAIM_TIME", 20)
 
 
 def register(service, work):
@@ -25,6 +27,7 @@ def register(service, work):
 
 
 def test_many_short_queues_are_drained_in_order_with_few_commits(service, monkeypatch):
+    monkeypatch.setattr(shared_slot, "LONGEST_CLAIM_TIME", 20)
     seen, commits, commit = {name: [] for name in NAMES}, [], service.backend.record_and_claim
     register(service, lambda name, n: seen[name].append(n))
     monkeypatch.setattr(
@@ -66,17 +69,30 @@ def test_a_paused_or_suspended_queue_stops_no_other_on_its_slot(service):
     assert [service.queue(name).stats().waiting for name in ("q20", "q30")] == [3, 3]
 
 
-def test_an_item_that_kills_its_process_costs_the_other_queues_on_its_slot_nothing(site, service):
+def test_an_item_that_holds_the_gil_is_not_excused_by_the_queues_on_its_slot(service):
+    def work(n, item):
+        for _ in range(4 if (item.queue, n) == ("q20", 1) else 0):
+            ctypes.PyDLL(None).usleep(400_000)
+
+    for name in NAMES:
+        service.worker(name, timeout=1, max_attempts=1)(work).queue.create_items(range(3))
+    assert service.run_queues().failed == 1
+
+
+@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)", "wait_for('ever')"])
+def test_an_item_that_kills_or_hangs_costs_the_other_queues_on_its_slot_nothing(
+    site, service, fault
+):
     site.write(f"""
         def work(n, item):
             if (item.queue, n) == ("q20", 1):
-                os.kill(os.getpid(), signal.SIGKILL)
+                {fault}
 
         for name in {NAMES}:
-            service.worker(name, max_attempts=1)(lambda n, item: work(n, item))
+            service.worker(name, max_attempts=1, timeout=1)(lambda n, item: work(n, item))
     """)
     for name in NAMES:
         service.queue(name).create_items(range(3))
-    site.run("queue-cron")
+    site.run("queue-cron", timeout=30)
     counts = service.backend.counts()
     assert {name: c.failed for name, c in counts.items() if c.failed or c.queued} == {"q20": 1}

@@ -171,7 +171,8 @@ class Connector:
         committing = False
         try:
             in_transaction, is_write = own.begin(mode), mode is not Mode.READ
-            committing = is_write and not in_transaction
+            # A claim that may have committed can be repeated, because its lease will lapse.
+            committing = mode is Mode.ONE_WRITE and not in_transaction
             result = work(OwnTransaction(self.dialect, self.clock_offset, own))
             if is_write:
                 committing = True

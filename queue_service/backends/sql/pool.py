@@ -91,11 +91,12 @@ class Pool:
             for own in connections:
                 if own.is_overdue():  # Keepalives miss a server that goes silent beyond a proxy.
                     own.abort()
-            idle = {own: now - since for own in connections if (since := own.idle_since)}
-            longest = _SURPLUS_IDLE_TIME if len(idle) > _FEW else MAX_IDLE_TIME
-            if any(
-                t > (_MONITOR_INTERVAL if own.is_chained else longest) for own, t in idle.items()
-            ):
+                if own.is_chained and now - (own.idle_since or now) > _MONITOR_INTERVAL:
+                    with suppress(ValueError):  # A worker has just taken it.
+                        self._idle.remove(own)
+                        self.release(own, reuse=False)
+            idle = [now - since for own in self._open.copy() if (since := own.idle_since)]
+            if max(idle, default=0) > (_SURPLUS_IDLE_TIME if len(idle) > _FEW else MAX_IDLE_TIME):
                 self.close_idle()
             if not connections:
                 self._has_monitor.release()

@@ -23,11 +23,11 @@ _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _BY_INDEX = {"plan_cache_mode": "force_generic_plan"} | dict.fromkeys(
     ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off"
 )
-_HOLD_SESSION = "".join(f"SET {name} = {value}; " for name, value in _BY_INDEX.items())
-_HOLD_SESSION += "SET default_transaction_isolation = 'read committed'"
+_PLAN_BY_INDEX = "".join(f"SET {name} = {value}; " for name, value in _BY_INDEX.items())
+_PLAN_BY_INDEX += "SET default_transaction_isolation = 'read committed'"
 #: Outside our own transactions, a plan kept from a small queue would scan a large one.
 _PLAN_EACH_TIME = "SET plan_cache_mode = force_custom_plan"
-_FREE_SESSION = "".join(f"RESET {name}; " for name in _BY_INDEX) + _PLAN_EACH_TIME
+_PLAN_BY_STATISTICS = "".join(f"RESET {name}; " for name in _BY_INDEX) + _PLAN_EACH_TIME
 _OWN_SETTINGS = _BY_INDEX | {"idle_in_transaction_session_timeout": f"{ABANDONED_AFTER}s"}
 _SET_OWN = "SELECT set_config('lock_timeout', %s, true)" + "".join(
     f", set_config('{name}', '{value}', true)" for name, value in _OWN_SETTINGS.items()
@@ -160,8 +160,9 @@ class _Connection(OwnConnection):
     _own_schema: Row = ()
     #: Whether the worker has sent only plain queries, and whether such ones have ever written.
     _seems_read_only = _has_hidden_writes = False
-    #: Whether the whole session is held to the indexes, and the mode of its latest work.
-    _is_held, _mode = False, Mode.READ
+    #: Whether the settings of `_BY_INDEX` apply to the whole session.
+    _plans_by_index = False
+    _last_mode = Mode.READ
     #: The SQL that began the latest worker's transaction, and when the next one was chained to it.
     _beginning, _chained_at = "", 0.0
 
@@ -176,14 +177,15 @@ class _Connection(OwnConnection):
 
     def begin(self, mode: Mode) -> bool:
         # Single writes are quicker with a kept plan too, but switching costs a round trip.
-        is_repeated, self._mode = mode is self._mode is Mode.ONE_WRITE, mode
+        is_repeated = mode is Mode.ONE_WRITE and self._last_mode is Mode.ONE_WRITE
+        self._last_mode = mode
         if self._is_direct and (mode is Mode.ONE_CLAIM or is_repeated):
-            if not self._is_held:
-                self.execute(_HOLD_SESSION)
-            self._is_held = True
-        elif mode is Mode.READ and self._is_held:
-            self.execute(_FREE_SESSION)
-            self._is_held = False
+            if not self._plans_by_index:
+                self.execute(_PLAN_BY_INDEX)
+            self._plans_by_index = True
+        elif mode is Mode.READ and self._plans_by_index:
+            self.execute(_PLAN_BY_STATISTICS)
+            self._plans_by_index = False
         elif mode not in (Mode.READ, Mode.ONE_WRITE):
             self._begin(_SHORT_LOCK_TIMEOUT if mode is Mode.SHORT_LOCK_TIMEOUT else _LOCK_TIMEOUT)
             return True
@@ -281,9 +283,11 @@ class _Connection(OwnConnection):
         if not chain or not self._is_direct or self.is_tainted:
             self.execute(sql + reset)
             return
-        # The reset has a transaction of its own, or the next worker's rollback would undo it.
-        self.execute(f"{sql}{reset and f'; BEGIN{reset}; COMMIT'}; {self._beginning}")
-        self.is_chained, self._chained_at = True, monotonic()
+        if reset:  # It needs a transaction of its own, or the next worker's rollback would undo it.
+            sql += f"; BEGIN{reset}; COMMIT"
+        self._chained_at = monotonic()
+        self.execute(f"{sql}; {self._beginning}")
+        self.is_chained = True
 
     def terminate(self, label: int) -> None:
         self.execute(
@@ -333,9 +337,7 @@ class _Psycopg(_Connection):
     def _execute(self, sql: str, parameters: Any) -> list[Row]:
         if self._unsent:
             statements, self._unsent = [*self._unsent, (sql, parameters)], []
-            with self.raw.pipeline():
-                for each in statements:
-                    self._send(*each)
+            self._send_together(statements)
         elif parameters is None and sql.startswith(
             ("BEGIN", "COMMIT", "CLOSE ALL", _WRITE_CHECK, _UNLESS_WRITTEN)
         ):
@@ -343,6 +345,21 @@ class _Psycopg(_Connection):
         else:
             self._send(sql, parameters)
         return [] if self.cursor.rownumber is None else self.cursor.fetchall()
+
+    def _send_together(self, statements: list[tuple[str, Any]]) -> None:
+        """If an error left the pipeline's block, psycopg would log a warning about the next."""
+        first: Exception | None = None
+        try:
+            with self.raw.pipeline():
+                try:
+                    for each in statements:
+                        self._send(*each)
+                except self._psycopg.Error as error:
+                    first = error
+        except self._psycopg.Error as error:
+            first = first or error
+        if first:
+            raise first
 
     def _send(self, sql: str, parameters: Any) -> None:
         if parameters is None:  # It may be several statements, which cannot be prepared.

@@ -1,0 +1,42 @@
+"""The claims that one thread runs in turn. After the first come its followers, from other queues.
+
+The thread takes them from the front of a deque, and the loop may take followers from the back.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from time import monotonic
+
+from queue_service.runner.claim import SlotClaim
+from queue_service.runner.claim_sizes import LONGEST_CLAIM_TIME
+from queue_service.runner.executor import Executor
+
+Work = tuple[Executor, SlotClaim]
+
+
+class SharedSlot:
+    def __init__(self, first: Work, followers: Sequence[Work] = ()) -> None:
+        self.claims = [claim for _, claim in (first, *followers)]
+        self._first, self._followers = first, deque(followers)
+        self._slow_at = monotonic() + LONGEST_CLAIM_TIME
+
+    def __iter__(self) -> Iterator[Work]:
+        yield self._first
+        with suppress(IndexError):
+            while True:
+                yield self._followers.popleft()
+
+    @property
+    def finished(self) -> bool:
+        return all(claim.finished for claim in self.claims)
+
+    @property
+    def is_slow(self) -> bool:
+        return monotonic() > self._slow_at
+
+    def skip_followers(self) -> None:
+        """Those that have not begun finish with no item started, and so are given back."""
+        with suppress(IndexError):
+            while True:
+                self._followers.pop()[1].finish()
