@@ -189,9 +189,9 @@ class Runner:
 
     def _note_finished(self, queues: QueueSet, claim: SlotClaim) -> None:
         outcomes = self._executors[name := claim.queue.name].outcomes_of(claim)
-        slot = queues.shared.pop(claim, None)
+        slot = queues.shared.get(claim)
         self._dispatcher.finished(name, outcomes, claim.duration, is_shared=slot is not None)
-        if slot and queues.shared.keys().isdisjoint(slot.claims):
+        if slot and slot.count_out():
             self._dispatcher.free_shared_slot()
         if outcomes and not outcomes[-1].succeeded:
             queues.give_back_ahead([name])
@@ -290,13 +290,16 @@ class Runner:
     def _request(self, queues: QueueSet, grant: Grant) -> ClaimRequest:
         executor = self._executors[grant.queue]
         here, options = running_here(executor.queue), executor.queue.options
-        limits = options.limits
-        if limits.concurrency and (unleased := sum(claim.is_unleased for claim in here)):
-            limits = limits._replace(concurrency=limits.concurrency - unleased)
+        limits, limit = options.limits, grant.limit
+        if limits.concurrency:
+            # A timed-out call runs on without a lease. It may lose that while we are claiming.
+            free, unleased = limits.concurrency - len(here), sum(c.is_unleased for c in here)
+            limits = limits._replace(concurrency=limits.concurrency - unleased if free > 0 else 0)
+            limit = limit if options.chunk_size else max(1, min(limit, free))
         running = (claim.running_ids for claim in here)
         return ClaimRequest(
             grant.queue,
-            grant.limit,
+            limit,
             executor.lease_time(),
             limits,
             grant.slots or 1,
@@ -330,7 +333,7 @@ class Runner:
             if returned := returned + pending.outcomes.count(NOT_STARTED):
                 self._dispatcher.returned(pending.queue.name, returned)
             if pending.is_final:
-                del queues.claims[claim]
+                queues.forget(claim)
 
     def _count(self, writes: list[PendingWrites], report: Report) -> None:
         for pending in writes:

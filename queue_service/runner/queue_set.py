@@ -30,7 +30,7 @@ class QueueSet:
         self.claims: dict[SlotClaim, bool] = {}
         #: By queue, a chunk that is claimed ahead and has no slot yet. It is among the claims too.
         self.ahead: dict[str, tuple[ClaimResult, SlotClaim]] = {}
-        #: For each running claim that shares its slot with others, that slot.
+        #: For each of those claims that shares its slot with others, that slot.
         self.shared: dict[SlotClaim, SharedSlot] = {}
         #: Outcomes whose items another transaction had locked.
         self.postponed: list[PendingWrites] = []
@@ -67,6 +67,10 @@ class QueueSet:
         finished = [claim for claim in self.running if claim.finished and claim not in waiting]
         self.claims |= dict.fromkeys(finished, True)
         return finished
+
+    def forget(self, claim: SlotClaim) -> None:
+        del self.claims[claim]
+        self.shared.pop(claim, None)
 
     def give_back_ahead(self, names: Iterable[str]) -> None:
         for name in self.ahead.keys() & names:

@@ -19,6 +19,7 @@ class SharedSlot:
     def __init__(self, first: Work, followers: Sequence[Work] = ()) -> None:
         self.claims = [claim for _, claim in (first, *followers)]
         self._first, self._followers = first, deque(followers)
+        self._uncounted = len(self.claims)
         self._slow_at = monotonic() + LONGEST_CLAIM_TIME
 
     def __iter__(self) -> Iterator[Work]:
@@ -34,6 +35,11 @@ class SharedSlot:
     @property
     def is_slow(self) -> bool:
         return monotonic() > self._slow_at
+
+    def count_out(self) -> bool:
+        """The loop has seen that one more claim has finished. Return whether it was the last."""
+        self._uncounted -= 1
+        return not self._uncounted
 
     def skip_followers(self) -> None:
         """Those that have not begun finish with no item started, and so are given back."""

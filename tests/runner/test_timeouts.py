@@ -323,3 +323,28 @@ def test_a_slow_import_costs_no_lease_while_c_code_holds_the_gil(site, queue):
     wait_until((site.folder / "started").exists)
     assert wait_until(lambda: queue.claim_item() or process.poll() is not None) is True
     assert (site.notes(), queue.number_of_items()) == (["imported"], 0)
+
+
+@pytest.mark.only("sqlite")
+def test_a_call_that_times_out_while_another_run_claims_still_counts(service, monkeypatch):
+    started, may_end, claim = [], threading.Event(), service.backend.record_and_claim
+
+    @service.worker("q", timeout=0.5, max_attempts=1, concurrency=1)
+    def work(n):
+        started.append(n)
+        may_end.wait(30)
+
+    def after_the_timeout(changes, requests):
+        if requests and started:
+            wait_until(lambda: work.queue.stats().failed)
+        return claim(changes, requests)
+
+    work.queue.create_items([1, 2])
+    monkeypatch.setattr(service.backend, "record_and_claim", after_the_timeout)
+    first = threading.Thread(target=service.run_queues, kwargs={"items_limit": 1})
+    first.start()
+    wait_until(lambda: started)
+    service.run_queues(time_limit=1)
+    assert started == [1]
+    may_end.set()
+    first.join()

@@ -111,8 +111,9 @@ class SQLBackend(Backend):
         return self.database.write(work, connection=connection, several_writes=several)
 
     def add_ready(self, queue: str, payload: bytes, priority: int, connection: Any) -> int | None:
+        tries = itertools.count()  # A notification may be what failed, and it is only a hint.
         return self.database.write(
-            lambda tx: enqueue.add_ready(tx, queue, payload, priority),
+            lambda tx: enqueue.add_ready(tx, queue, payload, priority, notify=not next(tries)),
             connection=connection,
             mode=Mode.ONE_WRITE,
         )

@@ -25,13 +25,15 @@ _ADD_READY = (
 _ADD_READY_RETURNING = _ADD_READY.returning(items.c.id)
 
 
-def add_ready(tx: Transaction, queue: str, payload: bytes, priority: int = 0) -> int:
+def add_ready(
+    tx: Transaction, queue: str, payload: bytes, priority: int = 0, *, notify: bool = True
+) -> int:
     """The common case, in one statement: no key and no delay."""
     numbered = tx.dialect.has_last_id
     row = {"queue": queue, "precedence": -priority, "slack": _slack(tx, payload), "data": payload}
     sql, values = tx.render(_ADD_READY if numbered else _ADD_READY_RETURNING, row)
     # As a second statement, it could fail after the item was stored, and have that stored again.
-    if notification := tx.notification(queue):
+    if notify and (notification := tx.notification(queue)):
         sql += f", {notification}"
     result = tx.send(sql, values)
     item_id: int = result.last_id if numbered and result.last_id else result.rows[0][0]

@@ -323,7 +323,7 @@ def test_the_apps_session_factory_serves_both_kinds(async_engine, entries):
             session.add(Entry(n=2))
 
         first.enqueue()
-        assert service.run_queues().processed == 2
+        assert [service.run_queues(name).processed for name in ("first", "second")] == [1, 1]
     assert (kinds, commits) == ([Theirs, Audited], [1, 2])
 
 

@@ -211,9 +211,10 @@ def test_one_enqueue_adds_one_item_though_its_notification_times_out(servers):
             threads.submit(server.execute, stall)
             wait_until(lambda: server.execute(f"SELECT 1 {waiting}"))
             added = threads.submit(service.queue("q").create_item, 1)
-            wait([added], timeout=1)
+            has_returned = bool(wait([added], timeout=20).done)
             server.execute(f"SELECT pg_cancel_backend(pid) {waiting}")
-            assert (added.result(), service.queue("q").number_of_items()) == (1, 1)
+            ids = [item.item_id for item in service.queue("q").find_items()]
+            assert (has_returned, ids) == (True, [added.result()])
 
 
 @on_servers
