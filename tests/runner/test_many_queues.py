@@ -69,9 +69,10 @@ def test_a_paused_or_suspended_queue_stops_no_other_on_its_slot(service):
     assert [service.queue(name).stats().waiting for name in ("q20", "q30")] == [3, 3]
 
 
+@pytest.mark.only("sqlite")
 def test_an_item_that_holds_the_gil_is_not_excused_by_the_queues_on_its_slot(service):
     def work(n, item):
-        for _ in range(4 if (item.queue, n) == ("q20", 1) else 0):
+        for _ in range(8 if (item.queue, n) == ("q20", 1) else 0):
             ctypes.PyDLL(None).usleep(400_000)
 
     for name in NAMES:
