@@ -29,7 +29,7 @@ from queue_service.queues.functions import require_arguments
 from queue_service.queues.item import checked_progress
 from queue_service.queues.names import check_integer
 from queue_service.runner.calls import call_user
-from queue_service.runner.claim import SlotClaim
+from queue_service.runner.slot_claim import SlotClaim
 from queue_service.tracebacks import storable
 
 if TYPE_CHECKING:

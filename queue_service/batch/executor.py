@@ -26,10 +26,10 @@ from queue_service.queues.payloads import Codec
 from queue_service.queues.queue import DEFAULT_LEASE_TIME
 from queue_service.queues.workers import WorkerKeywords, WorkerOptions
 from queue_service.runner.calls import call_user
-from queue_service.runner.claim import ServedQueue, SlotClaim
 from queue_service.runner.dispatcher import QueueSpec
 from queue_service.runner.executor import Executor
 from queue_service.runner.report import Report
+from queue_service.runner.slot_claim import ServedQueue, SlotClaim
 from queue_service.tracebacks import headline, storable
 
 #: After so many deadlocks, lost connections, kills and timeouts in a row, a step fails its batch.

@@ -20,10 +20,10 @@ from queue_service.queues.names import check_name
 from queue_service.queues.workers import HookKeywords, WorkerOptions, make_atomic
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user
-from queue_service.runner.claim import ServedQueue, SlotClaim
 from queue_service.runner.dispatcher import Pool, QueueSpec
 from queue_service.runner.executor import Executor
 from queue_service.runner.report import Report
+from queue_service.runner.slot_claim import ServedQueue, SlotClaim
 from queue_service.schedule import Schedule, zone_of
 from queue_service.times import SECOND, Duration, from_stamp, seconds
 from queue_service.tracebacks import headline

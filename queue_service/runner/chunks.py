@@ -23,10 +23,10 @@ from queue_service.outcomes import Fail
 from queue_service.queues.item import Item
 from queue_service.queues.workers import Around, Worker
 from queue_service.runner.around import AroundCalls
-from queue_service.runner.claim import PendingWrites, SlotClaim
 from queue_service.runner.executor import Arguments, WorkerExecutor
 from queue_service.runner.recording import Recording
 from queue_service.runner.retries import retry_or_fail
+from queue_service.runner.slot_claim import PendingWrites, SlotClaim
 
 _SPLIT = Outcome(Action.SPLIT)
 

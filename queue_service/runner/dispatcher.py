@@ -45,7 +45,7 @@ class Pool(Enum):
 
     HOOKS = auto()
     THREADS = auto()
-    TASKS = auto()
+    ASYNC = auto()
 
 
 class QueueSpec(NamedTuple):
@@ -121,7 +121,7 @@ class Dispatcher:
         """`spent` is the budget that each queue has used in earlier processes of this run."""
         self._options, self._clock = options, clock
         self._slots = {Pool.HOOKS: HOOK_SLOTS, Pool.THREADS: options.threads}
-        self._slots[Pool.TASKS] = options.tasks
+        self._slots[Pool.ASYNC] = options.tasks
         self._queues = {
             spec.name: _QueueState(spec, self._budget_of(spec), spent.get(spec.name, 0))
             for spec in specs
@@ -211,7 +211,7 @@ class Dispatcher:
     def order_by(self, last_served: Mapping[str, int]) -> None:
         """Until a queue is served, line the queues up by when earlier runs served them."""
         if self._last_served is None:
-            for pool in (Pool.THREADS, Pool.TASKS):
+            for pool in (Pool.THREADS, Pool.ASYNC):
                 order = sorted(
                     self._serving_order[pool], key=lambda q: last_served.get(q.spec.name, 0)
                 )

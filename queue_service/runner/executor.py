@@ -33,12 +33,12 @@ from queue_service.queues.results import encode_result
 from queue_service.queues.workers import Around, Worker
 from queue_service.runner.around import AroundCalls
 from queue_service.runner.calls import await_user, call_user
-from queue_service.runner.claim import PendingWrites, ServedQueue, SlotClaim
 from queue_service.runner.claim_sizes import LARGEST_CLAIM
 from queue_service.runner.dispatcher import Pool, QueueSpec
 from queue_service.runner.report import Report
 from queue_service.runner.retries import killed_its_process, retry_or_fail
 from queue_service.runner.signals import stop_signals
+from queue_service.runner.slot_claim import PendingWrites, ServedQueue, SlotClaim
 from queue_service.tracebacks import describe, headline
 
 log = logging.getLogger("queue_service")
@@ -179,7 +179,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any], list[Item[Any]]]
 class WorkerExecutor(Executor):
     def __init__(self, worker: Worker, around: Sequence[Around], around_calls: AroundCalls) -> None:
         name, function, options = worker.queue.name, worker.function, worker.options
-        pool = Pool.TASKS if function.is_async else Pool.THREADS
+        pool = Pool.ASYNC if function.is_async else Pool.THREADS
         # A limit counts leases, so such a queue claims only the items that start at once.
         is_limited = options.limits.concurrency or options.limits.rate
         largest = 1 if is_limited or worker.adapter else LARGEST_CLAIM

@@ -2,9 +2,9 @@
 
 import threading
 
-from queue_service.runner.claim import SlotClaim
 from queue_service.runner.executor import Executor
-from queue_service.runner.shared_slot import SharedSlot
+from queue_service.runner.slot_claim import SlotClaim
+from queue_service.runner.slot_work import SlotWork
 from queue_service.runner.slots import Slots
 
 
@@ -21,6 +21,6 @@ class InlineSlots(Slots):
             if executor.queue.is_async:
                 self._finished.acquire()
 
-    def start_on_thread(self, work: SharedSlot) -> None:
+    def start_on_thread(self, work: SlotWork) -> None:
         self._run(work)
         self._finished.acquire()

@@ -27,7 +27,6 @@ from queue_service.backends.records import (
 )
 from queue_service.errors import DatabaseBusy, DatabaseError, SetupError
 from queue_service.runner import watchdog
-from queue_service.runner.claim import PendingWrites, SlotClaim, running_here
 from queue_service.runner.dispatcher import Dispatcher, Grant
 from queue_service.runner.executor import Executor
 from queue_service.runner.inline import InlineSlots
@@ -39,8 +38,9 @@ from queue_service.runner.queue_set import QueueSet
 from queue_service.runner.recording import Recording
 from queue_service.runner.recovery import Milestone, Supervision, recover
 from queue_service.runner.report import Report
-from queue_service.runner.shared_slot import SharedSlot, Work
+from queue_service.runner.slot_claim import PendingWrites, SlotClaim, running_here
 from queue_service.runner.slot_table import SlotTable
+from queue_service.runner.slot_work import ClaimToRun, SlotWork
 from queue_service.runner.slots import Slots
 
 log = logging.getLogger("queue_service")
@@ -244,7 +244,7 @@ class Runner:
                 each.poller.poll_soon(busy=any(fresh.values()))
         for name in filter(fresh.get, fresh):
             if followers[name]:
-                slot = SharedSlot((self._executors[name], fresh[name][0]), followers[name])
+                slot = SlotWork((self._executors[name], fresh[name][0]), followers[name])
                 queues.shared |= dict.fromkeys(slot.claims, slot)
                 self._slots.start_on_thread(slot)
             else:
@@ -267,7 +267,9 @@ class Runner:
             queues.ahead[name] = result, claims.pop()
         return claims
 
-    def _followers(self, queues: QueueSet, grant: Grant, result: ClaimResult | None) -> list[Work]:
+    def _followers(
+        self, queues: QueueSet, grant: Grant, result: ClaimResult | None
+    ) -> list[ClaimToRun]:
         answered = zip(grant.followers, result.followers if result else (), strict=False)
         return [
             (self._executors[follower.queue], claim)

@@ -11,10 +11,10 @@ from typing import Any
 from queue_service.backends.base import Backend
 from queue_service.backends.records import ClaimResult
 from queue_service.queues.item import CHECK_INTERVAL
-from queue_service.runner.claim import RETRY_LOCKED, PendingWrites, SlotClaim
 from queue_service.runner.outage import Outage
 from queue_service.runner.poller import Poller
-from queue_service.runner.shared_slot import SharedSlot
+from queue_service.runner.slot_claim import RETRY_LOCKED, PendingWrites, SlotClaim
+from queue_service.runner.slot_work import SlotWork
 
 #: We ask whether an item was cancelled only once it has run for this many seconds.
 _WORTH_CANCELLING = 0.05
@@ -31,7 +31,7 @@ class QueueSet:
         #: By queue, a chunk that is claimed ahead and has no slot yet. It is among the claims too.
         self.ahead: dict[str, tuple[ClaimResult, SlotClaim]] = {}
         #: For each of those claims that shares its slot with others, that slot.
-        self.shared: dict[SlotClaim, SharedSlot] = {}
+        self.shared: dict[SlotClaim, SlotWork] = {}
         #: Outcomes whose items another transaction had locked.
         self.postponed: list[PendingWrites] = []
         self._poll_interval = poll_interval

@@ -16,9 +16,9 @@ from queue_service.backends.records import (
     Outcome,
     Recorded,
 )
-from queue_service.runner.claim import PendingWrites
 from queue_service.runner.executor import Executor
 from queue_service.runner.report import Report
+from queue_service.runner.slot_claim import PendingWrites
 
 log = logging.getLogger("queue_service")
 
@@ -113,8 +113,16 @@ class Recording:
         name, _, options, _ = pending.queue
         ids, every = [item.id for item in items], self._results
         results = {n: every[n] for n in ids if n in every} if every and outcome is DONE else {}
-        about = pending.duration, options.keep, results, options.limits.ordered
-        return Change(name, pending.token, ids, outcome, False, *about)
+        return Change(
+            name,
+            pending.token,
+            ids,
+            outcome,
+            duration=pending.duration,
+            keep=options.keep,
+            results=results,
+            ordered=options.limits.ordered,
+        )
 
 
 def _log(queue: str, items: list[ClaimedItem], outcome: Outcome | None) -> None:

@@ -13,11 +13,11 @@ from queue_service.backends.records import (
     ClaimedItem,
     Outcome,
 )
-from queue_service.runner.claim import PendingWrites, ServedQueue
 from queue_service.runner.executor import Executor
 from queue_service.runner.options import RunOptions
 from queue_service.runner.report import Report
 from queue_service.runner.retries import interrupted, killed_its_process
+from queue_service.runner.slot_claim import PendingWrites, ServedQueue
 from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable, queue_hash
 
 

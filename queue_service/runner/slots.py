@@ -10,10 +10,10 @@ from typing import Any
 
 from queue_service.backends.records import RELEASED, ClaimedItem
 from queue_service.runner import event_loop
-from queue_service.runner.claim import SlotClaim
 from queue_service.runner.claim_sizes import CLAIM_TIME
 from queue_service.runner.executor import Executor
-from queue_service.runner.shared_slot import SharedSlot
+from queue_service.runner.slot_claim import SlotClaim
+from queue_service.runner.slot_work import SlotWork
 
 
 class Slots:
@@ -21,8 +21,8 @@ class Slots:
         self._on_finish = on_finish
         #: Each item starts with a copy of the caller's context variables.
         self._context = copy_context()
-        self._for_caller: SimpleQueue[SharedSlot | None] = SimpleQueue()
-        self._callers_work: SharedSlot | None = None
+        self._for_caller: SimpleQueue[SlotWork | None] = SimpleQueue()
+        self._callers_work: SlotWork | None = None
         self._caller_left = False
         self._caller_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(most_threads, "queue-service-slot")
@@ -39,9 +39,9 @@ class Slots:
             event_loop.get(claims).call_soon_threadsafe(self._start_tasks, executor, claims)
             return
         for claim in claims:
-            self.start_on_thread(SharedSlot((executor, claim)))
+            self.start_on_thread(SlotWork((executor, claim)))
 
-    def start_on_thread(self, work: SharedSlot) -> None:
+    def start_on_thread(self, work: SlotWork) -> None:
         with self._caller_lock:
             last = self._callers_work
             if self._caller_left or (last and not last.finished):
@@ -61,7 +61,7 @@ class Slots:
         self._for_caller.put(None)
         self._threads.shutdown()
 
-    def _run(self, work: SharedSlot) -> None:
+    def _run(self, work: SlotWork) -> None:
         new_context, seconds = self._context.copy, CLAIM_TIME
         try:
             for executor, claim in work:

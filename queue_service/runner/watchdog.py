@@ -9,7 +9,7 @@ from time import monotonic
 from weakref import WeakKeyDictionary
 
 from queue_service.runner import event_loop
-from queue_service.runner.claim import CANCEL_TIME, SlotClaim
+from queue_service.runner.slot_claim import CANCEL_TIME, SlotClaim
 from queue_service.runner.slot_table import Cause
 
 INTERVAL = 0.1

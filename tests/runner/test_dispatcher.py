@@ -173,7 +173,7 @@ def test_a_suspect_does_not_wait_for_ever():
 
 
 def test_a_suspect_that_has_waited_leaves_the_other_kind_of_slot_open():
-    run = Run("sync", QueueSpec("async", Pool.TASKS), tasks=1)
+    run = Run("sync", QueueSpec("async", Pool.ASYNC), tasks=1)
     sync, other = run.plan()
     run.claim(sync)
     run.claim(other, count=0)

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 
 from queue_service import SuspendQueue
-from queue_service.runner import claim_sizes, shared_slot, slots
+from queue_service.runner import claim_sizes, slot_work, slots
 from tests.support.waiting import wait_until
 
 NAMES = [f"q{number:02}" for number in range(40)]
@@ -27,7 +27,7 @@ def register(service, work):
 
 
 def test_many_short_queues_are_drained_in_order_with_few_commits(service, monkeypatch):
-    monkeypatch.setattr(shared_slot, "LONGEST_CLAIM_TIME", 20)
+    monkeypatch.setattr(slot_work, "LONGEST_CLAIM_TIME", 20)
     seen, commits, commit = {name: [] for name in NAMES}, [], service.backend.record_and_claim
     register(service, lambda name, n: seen[name].append(n))
     monkeypatch.setattr(

@@ -26,7 +26,7 @@ from queue_service.outcomes import Fail, Requeue, SuspendQueue
 from queue_service.queues.item import Item
 from queue_service.queues.workers import WorkerKeywords
 from queue_service.runner.calls import call_user
-from queue_service.runner.claim import SlotClaim
+from queue_service.runner.slot_claim import SlotClaim
 from queue_service.tracebacks import describe
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import create_engine, event, make_url, text
 from queue_service import QueueService
 from queue_service.backends.sql.dialects import postgresql
 from queue_service.backends.sql.dialects.connection import OwnConnection
-from queue_service.runner import claim, claim_sizes, slots
+from queue_service.runner import claim_sizes, slot_claim, slots
 from tests.support.waiting import wait_until
 
 #: What a worker may do, and a query whose answer that changes.
@@ -148,7 +148,7 @@ def one_claim(monkeypatch):
     """However slow the machine is, all items but the first run in one claim, back to back."""
     for module in (claim_sizes, slots):
         monkeypatch.setattr(module, "CLAIM_TIME", 20)
-    for module in (claim_sizes, claim):
+    for module in (claim_sizes, slot_claim):
         monkeypatch.setattr(module, "LONGEST_CLAIM_TIME", 20)
     monkeypatch.setattr(postgresql, "_CHAIN_TIME", 20)
 

@@ -8,21 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from queue_service.runner.claim import SlotClaim
 from queue_service.runner.claim_sizes import LONGEST_CLAIM_TIME
 from queue_service.runner.executor import Executor
+from queue_service.runner.slot_claim import SlotClaim
 
-Work = tuple[Executor, SlotClaim]
+ClaimToRun = tuple[Executor, SlotClaim]
 
 
-class SharedSlot:
-    def __init__(self, first: Work, followers: Sequence[Work] = ()) -> None:
+class SlotWork:
+    def __init__(self, first: ClaimToRun, followers: Sequence[ClaimToRun] = ()) -> None:
         self.claims = [claim for _, claim in (first, *followers)]
         self._first, self._followers = first, deque(followers)
         self._uncounted = len(self.claims)
         self._slow_at = monotonic() + LONGEST_CLAIM_TIME
 
-    def __iter__(self) -> Iterator[Work]:
+    def __iter__(self) -> Iterator[ClaimToRun]:
         yield self._first
         with suppress(IndexError):
             while True:
