@@ -42,11 +42,10 @@ def result(future: Future[T], timeout: float | None = None) -> T:
     if not can_await():
         return future.result(timeout)
     work = asyncio.wrap_future(future)
-    try:
-        return wait(asyncio.wait_for(asyncio.shield(work), timeout))
-    except BaseException:
-        work.add_done_callback(lambda _: work.cancelled() or work.exception())  # Else it is logged.
-        raise
+    work.add_done_callback(lambda _: work.cancelled() or work.exception())  # Else it is logged.
+    if not wait(asyncio.wait([work], timeout=timeout))[0]:
+        raise TimeoutError
+    return work.result()
 
 
 def sleep(seconds: float) -> None:
