@@ -78,8 +78,8 @@ def test_a_fork_never_goes_on_with_the_batch(site, leave):
 
         @service.operation
         def rows(context):
-            context.each(range(3), fork, max_errors=None)
-            context.add_operation("once")
+            if context.each(range(3), fork, max_errors=None):
+                context.add_operation("once")
     """)
     done = site.run("queue-service", "batch", "run", "rows", "--finished", "report", timeout=30)
     assert (done.returncode, site.notes()) == (0, ["0", "1", "2", "once", "True"])
