@@ -2,11 +2,11 @@
 # Runs the suite beside other servers, Pythons and library versions than the ones CI has.
 # It needs micromamba, and keeps what it installs in .neighbours/.
 #
-#   tests/neighbours.sh [oldest] [newest] [3.12] [3.13]
+#   tests/neighbours.sh [oldest] [newest] [PYTHON_VERSION]...
 #
 # "oldest" is Python 3.11 with the oldest libraries that pyproject.toml allows, and MySQL 8.0.
 # "newest" is Python 3.14 with the newest libraries, PostgreSQL and MySQL.
-# A version of Python runs the tests that need no server.
+# Those two are the default. A version, such as 3.13, runs the tests that need no server.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 home=${NEIGHBOURS_HOME:-$PWD/.neighbours}
@@ -48,7 +48,7 @@ run() {
     esac
 }
 
-[ $# -gt 0 ] || set -- oldest newest 3.12 3.13
+[ $# -gt 0 ] || set -- oldest newest
 failed=
 set +e # A failing step ends its own neighbour, and the others still run.
 for neighbour; do

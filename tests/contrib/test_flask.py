@@ -17,6 +17,7 @@ from tests.support.site import BIN
 
 on_sqlite = pytest.mark.only("sqlite")
 db = SQLAlchemy()
+ENGINES = []
 
 
 class Entry(db.Model):
@@ -33,7 +34,16 @@ def make_app(url, other="sqlite://"):
     app = Flask("site")
     app.config.update(SQLALCHEMY_DATABASE_URI=url, SQLALCHEMY_BINDS={"other": other})
     db.init_app(app)
+    with app.app_context():
+        ENGINES.extend(db.engines.values())
     return app
+
+
+@pytest.fixture(autouse=True)
+def _close_engines():
+    yield
+    while ENGINES:
+        ENGINES.pop().dispose()
 
 
 @pytest.fixture
@@ -41,10 +51,7 @@ def app(url, new_url):
     app = make_app(url, new_url())
     with app.app_context():
         db.create_all()
-        engines = db.engines.values()
-    yield app
-    for engine in engines:
-        engine.dispose()
+    return app
 
 
 @pytest.fixture

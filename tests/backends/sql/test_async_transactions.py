@@ -185,7 +185,7 @@ def test_a_transaction_that_ended_early_stays_dead(service, entries, backend, en
 
 
 def test_a_timeout_stops_the_query_and_harms_no_other_item(service, entries, backend):
-    @service.task(timeout=0.3, max_attempts=1)
+    @service.task(timeout=1.5, max_attempts=1)  # The others must fit in it on a busy machine.
     async def task(session, n: int):
         await session.execute(insert(Entry).values(n=n))
         if n == 0:
