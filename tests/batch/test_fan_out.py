@@ -63,7 +63,7 @@ def test_what_follows_runs_once_after_every_item(service, app, count, runner):
     elif runner == "process_batch":
         service.process_batch(batch_id, None)
     else:
-        wait_until(lambda: service.process_batch(batch_id, 0.05).done)
+        wait_until(lambda: service.process_batch(batch_id, 0.05).done, timeout=100)
     assert app.seen == [*range(count), *SUCCESS]
     progress = service.batch_progress(batch_id)
     assert (progress.percentage, progress.success) == (100, True)

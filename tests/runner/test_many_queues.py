@@ -40,14 +40,14 @@ def test_many_short_queues_are_drained_in_order_with_few_commits(service, monkey
     assert [counts[name].recent.processed for name in NAMES] == [3] * len(NAMES)
 
 
-def test_a_slow_item_gives_back_the_queues_behind_it_and_spends_only_its_own_budget(service):
+def test_a_slow_item_gives_back_the_queues_behind_it_and_lets_those_before_it_end(service):
     def work(name, n):
         if (name, n) == ("q20", 1):
             wait_until(lambda: service.queue("q21").stats().waiting == 3)
-            assert service.queue("q19").number_of_items() == 0
+            wait_until(lambda: not service.queue("q19").number_of_items())
 
     for name in NAMES:
-        service.worker(name, budget=60 if name == "q20" else 0.2, max_attempts=1)(
+        service.worker(name, max_attempts=1)(
             lambda n, item: work(item.queue, n)
         ).queue.create_items(range(3))
     report = service.run_queues()

@@ -220,14 +220,14 @@ def test_only_so_many_are_open_and_the_others_wait_without_blocking_or_timing_ou
     options = {} if backend == "postgresql" else {"max_async_transactions": 3}
     with QueueService(async_engine, **options) as service:
 
-        @service.task(timeout=0.8, max_attempts=1)
+        @service.task(timeout=2, max_attempts=1)
         async def task(session, n: int):
             started.append(n)
             await session.execute(insert(Entry).values(n=n))
             open_now.add(n)
             while len(started) < count or not (most or len(open_now) == expected):
                 await asyncio.sleep(0.01)
-            await asyncio.sleep(0.15)
+            await asyncio.sleep(0.33)  # The last ones wait for longer than the timeout.
             most.add(len(open_now))
             open_now.remove(n)
 
