@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import traceback
 from contextlib import nullcontext
 
@@ -102,7 +103,8 @@ ODD_ERRORS = {
     "notes raise": (odd(__notes__=property(refuse)), "Odd: boom"),
     "any attribute raises": (odd(__getattr__=refuse), "Odd: boom"),
     "truth raises": (odd(__bool__=refuse, __eq__=refuse, __hash__=None), "Odd: boom"),
-    "cause raises": (odd(__cause__=property(refuse), __traceback__=property(refuse)), "Odd: boom"),
+    "cause raises": (odd(__cause__=property(refuse)), "Odd: boom"),
+    "traceback raises": (odd(__traceback__=property(refuse)), "Odd: boom"),
     "cycle": (cycle, "ValueError: first"),
     "long chain": (lambda: chain(5000), "ValueError: 4999"),
     "recursion": (recurse, "RecursionError: again"),
@@ -118,6 +120,8 @@ ODD_ERRORS = {
 @pytest.mark.parametrize("has_hooks", [False, True])
 def test_any_exception_is_recorded_and_holds_up_nothing(service, kind, has_hooks):
     make, expected = ODD_ERRORS[kind]
+    if has_hooks and kind == "traceback raises" and sys.version_info >= (3, 13):
+        expected = "RuntimeError: not this either"  # `ExitStack` reads that attribute.
     if has_hooks:
         service.around_call(nullcontext)
         service.around_item(nullcontext)
@@ -138,7 +142,7 @@ def test_any_exception_is_recorded_and_holds_up_nothing(service, kind, has_hooks
     assert [expected in problem for problem in report.problems] == [True] * 3
     assert expected in service.batch_progress(step_id).error
     assert service.batch_progress(rows_id).success
-    assert expected in service.batch_errors(rows_id)[0].error
+    assert ODD_ERRORS[kind][1] in service.batch_errors(rows_id)[0].error
 
 
 def test_an_exception_is_named_even_on_a_nearly_full_stack():

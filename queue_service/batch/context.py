@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from numbers import Real
@@ -182,10 +181,12 @@ class Context:
         """For the executor: call the operation, and return what is to be stored with its writes."""
         assert self._record.call
         args, kwargs = operation.arguments(self._record.call, self._savepoints.transaction)
-        with suppress(StopStep):
+        try:
             returned = call_user(operation.call, self, *args, **kwargs)
             if self._record.stored.update_name and isinstance(returned, str):
                 self.message = returned
+        except StopStep:  # `suppress` would walk through all of a user's exception group.
+            pass
         if self._each_error:  # Even if the operation caught it, its writes are ahead of the cursor.
             raise self._each_error
         rows = self._rows

@@ -15,7 +15,7 @@ on_sqlite = pytest.mark.only("sqlite")
 SLOW_QUERIES = {
     "sqlite": "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n",
     "postgresql": "SELECT pg_sleep(300)",
-    "mysql": "SELECT BENCHMARK(10000000000, SHA1('x'))",
+    "mysql": "SELECT BENCHMARK(10000000000, SHA2('x', 256))",
 }
 
 
