@@ -9,7 +9,7 @@ help:
 	@echo "make demo       run the subscription job on 10,000 subscribers"
 	@echo "make test       test on SQLite, and on PostgreSQL, MariaDB and beanstalkd if installed"
 	@echo "make lint       check style, types and imports"
-	@echo "make benchmark  time queue-service beside its peers, in about twenty minutes"
+	@echo "make benchmark  time queue-service beside its peers, in about half an hour"
 	@echo "make soak       work for a long time while processes and servers are killed"
 	@echo "make neighbours test beside other versions of what queue-service runs on"
 
