@@ -123,7 +123,7 @@ def test_items_that_fail_or_are_cancelled_or_deleted_are_row_errors(service, app
 
 @pytest.mark.only("sqlite")
 @pytest.mark.parametrize("cause", ["raised", "given to Fail", "met in the payload"])
-def test_the_text_of_an_exception_is_never_the_reason_of_a_row(service, app, cause):
+def test_the_text_of_an_exception_is_never_the_reason_of_a_row(service, app, engine, cause):
     def fail(n, item):
         error = OSError("/srv/private")
         raise error if cause == "raised" else Fail(error)
@@ -131,7 +131,7 @@ def test_the_text_of_an_exception_is_never_the_reason_of_a_row(service, app, cau
     app.on_item = fail
     batch_id = app.enqueue(1, max_errors=1)
     if cause == "met in the payload":
-        with service.database.engine.begin() as connection:
+        with engine.begin() as connection:
             change = text("UPDATE qs_items SET data = :data WHERE queue = 'q'")
             connection.execute(change, {"data": b'"no number"'})
     assert service.process_batch(batch_id, None).success
