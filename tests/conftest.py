@@ -5,6 +5,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -13,7 +15,7 @@ from sqlalchemy import create_engine, text
 
 from queue_service import QueueService
 from queue_service.times import micros
-from tests.support.django import DJANGO_6, NO_DJANGO_6
+from tests.support.django import DJANGO_6, NO_DJANGO_6, ROOT
 from tests.support.servers import DRIVERS, SERVERS, with_driver
 from tests.support.site import Site
 
@@ -35,6 +37,14 @@ def pytest_configure(config):
         raise pytest.UsageError(f"No server program was found for: {', '.join(MISSING)}")
     if not DJANGO_6 and os.environ.get("QS_TEST_REQUIRE_ALL"):
         raise pytest.UsageError(f"Nothing is installed for {NO_DJANGO_6}.")
+
+
+def pytest_sessionstart(session):
+    """The commands under test write no bytecode, so each would compile the whole package again."""
+    if not hasattr(session.config, "workerinput"):
+        for python in {sys.executable, DJANGO_6 or sys.executable}:
+            compile_all = [python, "-m", "compileall", "-q", "queue_service", "alembic"]
+            subprocess.run(compile_all, cwd=ROOT, check=True)
 
 
 def pytest_generate_tests(metafunc):
