@@ -10,7 +10,7 @@ SECOND = 1_000_000
 MINUTE = 60 * SECOND
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_LONGEST = 100 * 366 * UNITS["d"]
+LONGEST = 100 * 366 * UNITS["d"]
 
 
 def seconds(duration: Duration, what: str, *, positive: bool = False) -> float:
@@ -18,7 +18,7 @@ def seconds(duration: Duration, what: str, *, positive: bool = False) -> float:
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise UsageError(f"{what} is {duration!r}: give a number of seconds or a timedelta.")
-    if not 0 <= value <= _LONGEST or (positive and value == 0):
+    if not 0 <= value <= LONGEST or (positive and value == 0):
         least = "above 0" if positive else "from 0"
         raise UsageError(f"{what} is {duration!r}: give a duration {least} up to 100 years.")
     return float(value)

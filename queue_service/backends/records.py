@@ -124,6 +124,11 @@ class FannedOut(NamedTuple):
     since: int
 
 
+def new_token() -> int:
+    """A random number of 63 bits, which proves that a lease is its holder's."""
+    return int.from_bytes(os.urandom(8)) >> 2 | 1 << 62
+
+
 class ClaimRequest(msgspec.Struct):
     queue: str
     limit: int
@@ -153,6 +158,8 @@ class ClaimRequest(msgspec.Struct):
     #: Requests for other queues, whose items may run on the same slot if these are too few for it.
     #: A backend is free to ignore them.
     followers: Sequence["ClaimRequest"] = ()
+    #: The lease's token, unless the backend needs one of its own making.
+    token: int = msgspec.field(default_factory=new_token)
 
     def lease_for(self, payload: bytes) -> float:
         return self.lease_time(payload) if callable(self.lease_time) else self.lease_time
@@ -179,11 +186,6 @@ class ClaimedItem(msgspec.Struct, gc=False):
     def ids(self) -> list[int]:
         """The items that one call for it works on. A runner's chunk has several."""
         return [self.id]
-
-
-def new_token() -> int:
-    """A random number of 63 bits, which proves that a lease is its holder's."""
-    return int.from_bytes(os.urandom(8)) >> 2 | 1 << 62
 
 
 def attempt_label(token: int, item_id: int) -> int:

@@ -24,7 +24,6 @@ from queue_service.backends.records import (
     State,
     StoredError,
     StoredItem,
-    new_token,
 )
 from queue_service.backends.threads import in_thread
 from queue_service.errors import DatabaseUnavailable
@@ -96,7 +95,7 @@ class SubclassBackend(Backend):
         return int(self._queue.discard_failed(*ids))
 
     def _claim_now(self, request: ClaimRequest) -> ClaimResult:
-        result = ClaimResult(token=new_token(), lease_time=request.lease_for(b""))
+        result = ClaimResult(token=request.token, lease_time=request.lease_for(b""))
         try:
             with self._explaining():
                 for item in self._claim(request.limit, result.lease_time):

@@ -36,7 +36,7 @@ from queue_service.runner.poller import SHORTEST_INTERVAL
 from queue_service.runner.process_health import ProcessHealth
 from queue_service.runner.queue_set import QueueSet
 from queue_service.runner.recording import Recording
-from queue_service.runner.recovery import Milestone, Supervision, recover
+from queue_service.runner.recovery import Milestone, Supervision, recover, statuses_of
 from queue_service.runner.report import Report
 from queue_service.runner.slot_claim import PendingWrites, SlotClaim, running_here
 from queue_service.runner.slot_table import SlotTable
@@ -183,6 +183,7 @@ class Runner:
                 own = [grant for grant in grants if grant.queue in queues.names]
                 self._record_and_claim(queues, own)
                 asked_for_items = asked_for_items or bool(own)
+        self._slot_table.note_requests([])
         self._reached(Milestone.RECOVERED, not self._orphans)
         self._reached(Milestone.QUEUES_OPEN, self._dispatcher.queues_open)
         return asked_for_items
@@ -223,6 +224,8 @@ class Runner:
             if change.outcome.action in _BACK_AT_THE_HEAD:
                 queues.resume_points.pop(change.queue, None)
         requests = [self._request(queues, g) for g in grants if g.queue not in queues.ahead]
+        if self._slot_table.supervised:
+            self._slot_table.note_requests(statuses_of(requests))
         try:
             recorded, results = queues.backend.record_and_claim(recording.changes, requests)
         except DatabaseError as error:

@@ -11,6 +11,7 @@ from queue_service.backends.records import (
     NOT_STARTED,
     RELEASED,
     ClaimedItem,
+    ClaimRequest,
     Outcome,
 )
 from queue_service.runner.executor import Executor
@@ -19,6 +20,7 @@ from queue_service.runner.report import Report
 from queue_service.runner.retries import interrupted, killed_its_process
 from queue_service.runner.slot_claim import PendingWrites, ServedQueue
 from queue_service.runner.slot_table import Cause, SlotStatus, SlotTable, queue_hash
+from queue_service.times import LONGEST
 
 
 class Milestone(Enum):
@@ -68,6 +70,19 @@ class Supervision:
         if options.items_limit is None or self.earlier is None:
             return options
         return replace(options, items_limit=max(0, options.items_limit - self.earlier.started))
+
+
+def statuses_of(requests: Sequence[ClaimRequest]) -> list[SlotStatus]:
+    """What `recover` needs in order to find the items that these requests may lease."""
+    return [
+        SlotStatus(
+            token=each.token,
+            queue_hash=queue_hash(each.queue),
+            lease_time=LONGEST if callable(each.lease_time) else each.lease_time,
+        )
+        for request in requests
+        for each in (request, *request.followers)
+    ]
 
 
 def recover(executor: Executor, orphans: Sequence[OrphanedClaim]) -> list[PendingWrites]:

@@ -8,6 +8,7 @@ import hashlib
 import mmap
 from ctypes import c_bool, c_double, c_int64
 from enum import IntEnum
+from functools import cache
 from typing import Self
 
 
@@ -38,6 +39,7 @@ class SlotStatus(ctypes.Structure):
     )
 
 
+@cache
 def queue_hash(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
 
@@ -52,6 +54,7 @@ class SlotTable(ctypes.Structure):
         ("signalled", c_bool),  # The runner's own process got a signal, perhaps from an item.
         ("renewer", c_int64),  # The process that renews leases when the runner cannot, or 0.
         ("_used", c_int64),
+        ("_requested", c_int64),
     )
     closed: bool
 
@@ -64,6 +67,7 @@ class SlotTable(ctypes.Structure):
         self._free = list(reversed(range(2 * slots)))
         entries = SlotStatus * (2 * slots)
         self._entries = entries.from_buffer(mmap.mmap(-1, ctypes.sizeof(entries)))
+        self._requests = entries.from_buffer(mmap.mmap(-1, ctypes.sizeof(entries)))
 
     @property
     def room(self) -> int:
@@ -91,6 +95,15 @@ class SlotTable(ctypes.Structure):
     def remove(self, index: int) -> None:
         self._entries[index] = SlotStatus()
         self._free.append(index)
+
+    def note_requests(self, requests: list[SlotStatus]) -> None:
+        """Show the claims that are being made, which may commit before they have entries."""
+        self._requested = 0
+        self._requests[: len(requests)] = requests
+        self._requested = len(requests)
+
+    def requests(self) -> list[SlotStatus]:
+        return list(map(SlotStatus.from_buffer_copy, self._requests[: self._requested]))
 
     def statuses(self) -> list[SlotStatus]:
         """A copy of each entry that is in use."""

@@ -37,7 +37,6 @@ from queue_service.backends.records import (
     ClaimResult,
     Suspects,
     Suspicion,
-    new_token,
 )
 from queue_service.errors import DatabaseError
 from queue_service.times import micros
@@ -83,7 +82,7 @@ class Leases:
                 if not (marked := self._mark_isolated(connection, jobs[0])):
                     return ClaimResult(more=True)
                 jobs = [marked]
-            result.token = new_token() & ~_JOB_BITS | jobs[0].raw.id & _JOB_BITS
+            result.token = request.token & ~_JOB_BITS | jobs[0].raw.id & _JOB_BITS
             result.lease_time = request.lease_for(jobs[0].payload)
             result.expire = micros(time.time() + result.lease_time)
             ends_at, by_hand = monotonic() + result.lease_time, request.by_hand
@@ -102,6 +101,8 @@ class Leases:
 
         The server has made them ready again, and they are at the head of the tube unless isolated.
         """
+        if not any(item_ids):
+            return []
         with self._connected() as connection:
             began, raws = monotonic(), []
             with suppress(greenstalk.NotFoundError):

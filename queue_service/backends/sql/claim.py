@@ -20,7 +20,6 @@ from queue_service.backends.records import (
     ClaimResult,
     State,
     Suspects,
-    new_token,
 )
 from queue_service.backends.sql import finish, groups, limits, queues, tables
 from queue_service.backends.sql.expressions import (
@@ -296,7 +295,7 @@ def _lease(tx: Transaction, request: ClaimRequest, result: ClaimResult, now: int
     if large := {item.id: item for item in result.items if item.size > INLINE_BYTES}:
         for item_id, payload in tx.rows(_PAYLOADS, ids=list(large)):
             large[item_id].payload = payload
-    result.token, result.lease_time = new_token(), request.lease_for(result.items[0].payload)
+    result.token, result.lease_time = request.token, request.lease_for(result.items[0].payload)
     result.expire = now + micros(result.lease_time)
     tx.run(
         _LEASE_CHUNK if request.is_chunk else LEASE,

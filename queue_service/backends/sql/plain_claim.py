@@ -17,7 +17,6 @@ from queue_service.backends.records import (
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
-    new_token,
 )
 from queue_service.backends.sql import claim, queues
 from queue_service.backends.sql.expressions import NOW, as_bytes, is_any_of, number
@@ -70,7 +69,7 @@ def is_possible(request: ClaimRequest) -> bool:
 
 def attempt(tx: Transaction, request: ClaimRequest) -> ClaimResult | None:
     """Return None if it has leased nothing. The request must be possible."""
-    result = ClaimResult(token=new_token(), lease_time=request.lease_for(b""))
+    result = ClaimResult(token=request.token, lease_time=request.lease_for(b""))
     length = micros(result.lease_time)
     head = {"name": request.queue, "limit": request.limit, "length": length}
     lease = {"holder": result.token, "isolated": 0, "attempt": int(request.by_hand)}

@@ -160,7 +160,7 @@ class ChildProcess:
             cause = Cause.BLOCKED
         own = [
             OrphanedClaim(s, Cause(s.cause or cause), ending, now - s.started if s.item_id else 0)
-            for s in statuses
+            for s in [*self.table.requests(), *statuses]
         ]
         return own if Milestone.RECOVERED in self.milestones else [*self._inherited, *own]
 
