@@ -153,7 +153,7 @@ class Connector:
         return explain(kind, str(self), first_line(error), committing)
 
     def _identity(self) -> Row:
-        return self._run(lambda tx: tx.send(self.dialect.identity).rows[0])
+        return tuple(self._run(lambda tx: tx.send(self.dialect.identity).rows[0]))
 
     def _run(
         self,

@@ -16,6 +16,7 @@ from queue_service.backends.sql.connector import CALL_TIMEOUT, RUNNER_TIMEOUT, C
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.connection import Mode
 from queue_service.backends.sql.transaction import JoinedTransaction, Transaction
+from queue_service.backends.sql.worker.proxies import ConnectionProxy
 from queue_service.backends.sql.worker.transaction import (
     CURRENT,
     SQLWorkerTransaction,
@@ -219,7 +220,9 @@ class Database(Connector):
         if not connection.in_transaction():
             connection.begin()
         self.require_same(connection)
-        if not self.dialect.can_join(connection):
+        # A worker's driver may be in autocommit mode, although we have begun a transaction in SQL.
+        is_workers = isinstance(connection.connection.dbapi_connection, ConnectionProxy)
+        if not (is_workers or self.dialect.can_join(connection)):
             return self.write(work)  # Under autocommit this is the same, and is all or nothing.
         sees_only_committed = self.dialect.join(connection)
         tx = self._joined(connection, self._schema)
