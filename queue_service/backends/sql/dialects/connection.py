@@ -173,6 +173,10 @@ class OwnConnection:
     def adopt_cursor(self, cursor: Any) -> None:
         """Set up a cursor that the worker has just made."""
 
+    def resolve(self, error: Exception) -> bool:
+        """If we were the cause of this error, remove that, so that the call can be made again."""
+        return False
+
     def ends_transaction(self, error: Exception) -> bool:
         """Whether the database rolled the whole transaction back with this error."""
         return False

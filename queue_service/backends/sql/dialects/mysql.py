@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from math import ceil, inf
 from typing import Any
 
@@ -14,11 +15,12 @@ from queue_service.backends.sql.dialects.connection import Mode, OwnConnection, 
 from queue_service.backends.sql.errors import NO_TRANSACTION_CONTROL, ErrorKind
 from queue_service.errors import DatabaseBusy, DatabaseError, PayloadError, SetupError, UsageError
 
+_LOCK_WAIT_TIMEOUT, _IS_READ_ONLY = 1205, 1792
 _KINDS = {
-    **dict.fromkeys((1020, 1205, 1213), ErrorKind.CONTENDED),
+    **dict.fromkeys((1020, _LOCK_WAIT_TIMEOUT, 1213), ErrorKind.CONTENDED),
     **dict.fromkeys((3, 28, 1021, 1114), ErrorKind.FULL),
     **dict.fromkeys((1040, 1053, 1317, 1927, 2002, 2003, 2006, 2013, 2055, 4031), ErrorKind.LOST),
-    **dict.fromkeys((1290, 1792, 1836), ErrorKind.READ_ONLY),
+    **dict.fromkeys((1290, _IS_READ_ONLY, 1836), ErrorKind.READ_ONLY),
 }
 _OWN_SETTINGS = (
     f"SET autocommit = 1, wait_timeout = {ABANDONED_AFTER},"
@@ -30,7 +32,6 @@ _SCHEMA_LOCK = "CONCAT('qs_schema_', LEFT(DATABASE(), 50))"
 #: So many seconds fit in MySQL's `max_execution_time`.
 _LONGEST_TIMEOUT = 4_000_000
 _FOUND_ROWS = 2
-_LOCK_WAIT_TIMEOUT = 1205
 #: So many bytes of a packet are kept for the SQL around the values.
 _PACKET_SLACK = 4096
 _ENDS_TRANSACTION = re.compile(
@@ -50,6 +51,10 @@ _ASSIGNMENT = re.compile(r"\s*(?:session\s+|@@session\.|@@)?(@?\w+)\s*:?=[^(]*")
 _CANNOT_RESTORE = re.compile(r"(?!@).*(timestamp|_id|identity|seed|gtid|character_set)")
 #: These statements run others, which we do not see.
 _RUNS_OTHERS = ("call", "execute", "begin", "if")
+#: A query may do more than read if it locks rows, stores its result or calls a function.
+_MAY_DO_MORE = re.compile(r"\b(for\s+(update|share)|lock\s+in|into)\b|\w(?<!\bcount)\(")
+#: A worker starts in read-only mode if one of so many workers before it only read.
+_RECENT_WORKERS = 3
 
 
 class MySQL(Dialect):
@@ -142,7 +147,17 @@ class MySQL(Dialect):
 
 
 class _Connection(OwnConnection):
+    """MySQL cannot say whether a transaction has written, but it can refuse writes.
+
+    So a worker's first plain queries may run in read-only mode, and its transaction begins with its
+    first other statement. Under READ COMMITTED, those queries keep no snapshot or lock anyway.
+    """
+
     replaces_savepoints = True
+    #: Whether the worker has sent only plain queries, and how many workers ago one last ended so.
+    _seems_read_only, _since_read_only = False, 0
+    #: The settings under which the current worker may write.
+    _for_writing = ""
 
     def __init__(self, engine: Engine, dialect: MySQL) -> None:
         super().__init__(engine)
@@ -177,12 +192,14 @@ class _Connection(OwnConnection):
             self._limit, self._units = "max_statement_time", 1
             # It would turn a long list of ids into a join that scans.
             self.execute("SET in_predicate_conversion_threshold = 0")
-        [row] = self.execute(
-            f"SELECT DATABASE(), @@{self._limit}, @@innodb_rollback_on_timeout,"
-            " @@max_allowed_packet,"
+        is_older = driver.is_mariadb and driver.server_version_info < (11, 1)
+        self._read_only = "tx_read_only" if is_older else "transaction_read_only"
+        [(self._database, self._their_limit, self._their_read_only, *server)] = self.execute(
+            f"SELECT DATABASE(), @@{self._limit}, @@{self._read_only} + 0,"
+            " @@innodb_rollback_on_timeout, @@max_allowed_packet,"
             " @@log_bin AND @@sql_log_bin AND @@binlog_format = 'STATEMENT' LIMIT 1"
         )
-        self._database, self._their_limit, rolls_back, packet, logs_statements = row
+        rolls_back, packet, logs_statements = server
         if logs_statements:
             raise SetupError(
                 "This server has binlog_format=STATEMENT, which cannot log writes under READ"
@@ -190,9 +207,10 @@ class _Connection(OwnConnection):
             )
         self._dialect.largest_packet, self._dialect.timeout_rolls_back = packet, bool(rolls_back)
 
-    def _execute(self, sql: str, parameters: Any) -> list[Row]:
+    def execute(self, sql: str, parameters: Any = None) -> list[Row]:
+        self._allow_writes()
         self._holds_writes |= sql.startswith(("INSERT", "UPDATE", "DELETE"))
-        return super()._execute(sql, parameters)
+        return super().execute(sql, parameters)
 
     def begin(self, mode: Mode) -> bool:
         self._set(_OWN_SETTINGS)
@@ -206,12 +224,16 @@ class _Connection(OwnConnection):
         timeout = min(timeout, _LONGEST_TIMEOUT)
         busy = min(ceil(timeout * self._units), self._their_limit or inf)
         idle = ceil(timeout) + ABANDONED_AFTER
+        limits = f"SET wait_timeout = {idle}, {self._limit} = {busy}"
         # With BEGIN instead, the writes that follow DDL would commit by themselves.
-        self._set(f"SET autocommit = 0, wait_timeout = {idle}, {self._limit} = {busy}")
+        self._for_writing = f"{limits}, autocommit = 0, {self._read_only} = {self._their_read_only}"
+        for_reading = f"{limits}, autocommit = 1, {self._read_only} = 1"
+        self._set(for_reading if self._since_read_only < _RECENT_WORKERS else self._for_writing)
         if label != self._label:
             lock = _label_lock(label, "CONNECTION_ID()")
             self.execute(f"DO RELEASE_ALL_LOCKS(), GET_LOCK({lock}, 0)")
             self._label = label
+        self._seems_read_only, self._since_read_only = True, self._since_read_only + 1
 
     def terminate(self, label: int) -> None:
         holders = f"information_schema.processlist WHERE IS_USED_LOCK({_label_lock(label, 'id')})"
@@ -223,9 +245,13 @@ class _Connection(OwnConnection):
     def check_call(self, method: str, sql: str, may_commit_early: bool) -> None:
         if method in _METHODS_THAT_END:
             raise UsageError(NO_TRANSACTION_CONTROL)
+        if not (sql or method.startswith(("cursor", "fetch"))):
+            self._allow_writes()
         if not (sql or method.startswith(_METHODS_THAT_SET)):
             return
         for statement, is_unusual in statements.split(sql, statements.MYSQL):
+            if self._seems_read_only and (is_unusual or not _is_plain_query(statement)):
+                self._allow_writes()
             if not _COMMITS_FIRST.match(statement):
                 self._holds_writes |= statement.startswith(_WRITES)
             elif self._holds_writes and not may_commit_early:
@@ -244,6 +270,21 @@ class _Connection(OwnConnection):
             if method == "callproc" or statement.startswith(_RUNS_OTHERS):
                 self._endings = self._endings or self._count_endings()
 
+    def adopt_cursor(self, cursor: Any) -> None:
+        if type(cursor) is not type(self.cursor):  # It may leave rows unread until a COMMIT.
+            self._allow_writes()
+
+    def resolve(self, error: Exception) -> bool:
+        is_hidden_write = self._is_read_only and _code(error) == _IS_READ_ONLY
+        if is_hidden_write:
+            self._allow_writes()
+        return is_hidden_write
+
+    def may_have_written(self) -> bool:
+        if self._seems_read_only:
+            self._since_read_only = 0
+        return not self._is_read_only
+
     def ends_transaction(self, error: Exception) -> bool:
         if (code := _code(error)) == _LOCK_WAIT_TIMEOUT:
             return self._dialect.timeout_rolls_back
@@ -256,6 +297,9 @@ class _Connection(OwnConnection):
         return current
 
     def end_worker(self, *, commit: bool, chain: bool = False) -> bool:
+        was_read_only, self._seems_read_only = self._is_read_only, False
+        if was_read_only:
+            return not self.is_tainted
         endings = self._count_endings() if self._endings else {}
         ended_by = {name for name in endings if endings[name] != self._endings[name]}
         self.has_committed_early = bool(ended_by - {"Com_rollback"})
@@ -276,6 +320,15 @@ class _Connection(OwnConnection):
         except Exception:  # The commit stands, whatever happens now.
             return False
         return True
+
+    @property
+    def _is_read_only(self) -> bool:
+        return self._seems_read_only and self._settings != self._for_writing
+
+    def _allow_writes(self) -> None:
+        if self._seems_read_only:
+            self._seems_read_only = False
+            self._set(self._for_writing)
 
     def _save_variables(self, statement: str) -> bool:
         """If it is a simple SET, keep the values that it will replace, and return True."""
@@ -300,6 +353,11 @@ class _Connection(OwnConnection):
         if self._settings != settings:
             self.execute(settings)
             self._settings = settings
+
+
+@lru_cache(maxsize=512)
+def _is_plain_query(statement: str) -> bool:
+    return statement.startswith("select") and not _MAY_DO_MORE.search(statement)
 
 
 def _counts_matched_rows(raw: Any) -> bool:

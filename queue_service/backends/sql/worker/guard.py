@@ -138,6 +138,8 @@ class GuardedTransaction:
             try:
                 result = getattr(target, method)(*args, **kw)
             except self.connector.driver_error as error:
+                if own.resolve(error):
+                    return self.call(own, target, method, *args, **kw)
                 self._note(own, error)
                 raise
             if sql.startswith(_WRITES) and getattr(target, "rowcount", 0) > 0:
