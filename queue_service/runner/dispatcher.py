@@ -100,6 +100,9 @@ class _QueueState:
     #: Whether its last chunk went well and quickly, and none has been claimed ahead since.
     may_claim_ahead: bool = False
 
+    def note_claim(self, result: ClaimResult) -> None:
+        self.may_have_items, self.drained = result.more, not result.more
+
 
 class _Preference(NamedTuple):
     """A queue that goes before the others for a time."""
@@ -222,7 +225,7 @@ class Dispatcher:
         queue, items, now = self._queues[grant.queue], result.items, self._clock()
         size = max(ceil(len(items) / grant.slots), self._claim_size(queue) if result.more else 1)
         shares = _shares(items, len(items) if queue.spec.chunk_size else size, queue.spec)
-        queue.may_have_items, queue.drained = result.more, not result.more
+        queue.note_claim(result)
         self._note_suspect(queue, result, now)
         if result.followers:
             self._share_slot([grant, *grant.followers], [result, *result.followers], began)
@@ -391,7 +394,7 @@ class Dispatcher:
         part = (self._clock() - at) / len(results)
         for grant, result in zip(grants, results, strict=False):
             queue = self._queues[grant.queue]
-            queue.may_have_items, queue.drained = result.more, not result.more
+            queue.note_claim(result)
             queue.spent += part
             self._serve(queue, result.items, at)
 

@@ -54,7 +54,7 @@ _c = items.c
 _IN_QUEUE = _c.queue == bindparam("name")
 _ZERO, _ONE = literal_column("0", BigInteger), literal_column("1", BigInteger)
 _CURSOR_NAMES = ("precedence", "position", "id")
-_SIZE = func.length(_c.data)
+SIZE = func.length(_c.data)
 
 #: Flags that the query adds to an item's suspicion, so that plain items cost no further column.
 #: The item was cancelled or replaced, its deadline has passed, or that will pass within a second.
@@ -68,15 +68,16 @@ _FLAGS = case(
 )
 #: A `Suspicion` is 1 for the token of a lease that has lapsed, plus 2 for an isolated run.
 _SUSPICION = case((_c.token.is_(None), _ZERO), else_=_ONE) + _c.suspect * literal_column("2")
+FLAGS = _SUSPICION + _FLAGS
 #: The fields of a `ClaimedItem`.
 _FIELDS = select(
     _c.id,
-    case((_SIZE <= INLINE_BYTES, as_bytes(_c.data))),
+    case((SIZE <= INLINE_BYTES, as_bytes(_c.data))),
     _c.attempts,
-    _SUSPICION + _FLAGS,
+    FLAGS,
     _c.created,
     _c.item_key,
-    _SIZE,
+    SIZE,
 )
 _LOCKED = _FIELDS.with_for_update(skip_locked=True)
 #: Only claims of chunks and of groups read these.
@@ -306,6 +307,11 @@ def _lease(tx: Transaction, request: ClaimRequest, result: ClaimResult, now: int
         attempt=int(request.by_hand),
         half=(len(result.items) + 1) // 2,
     )
+    note_claim(tx, request, result, now)
+
+
+def note_claim(tx: Transaction, request: ClaimRequest, result: ClaimResult, now: int) -> None:
+    """Store what later claims must know of this one, which has leased items."""
     limits.note_claim(tx, request, result)
     if request.starts_turn and result.more:  # A queue that is now empty can starve no other.
         queues.mark_served(tx, request.queue, now)

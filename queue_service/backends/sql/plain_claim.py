@@ -9,16 +9,17 @@ from operator import itemgetter
 from time import monotonic
 
 from msgspec.structs import replace
-from sqlalchemy import BigInteger, and_, case, func, literal_column, select, update
+from sqlalchemy import BigInteger, case, func, literal_column, select, update
 
 from queue_service.backends.records import (
     CLAIM_BYTES,
+    FOREVER,
     NO_LIMITS,
     ClaimedItem,
     ClaimRequest,
     ClaimResult,
 )
-from queue_service.backends.sql import claim, queues
+from queue_service.backends.sql import claim
 from queue_service.backends.sql.expressions import NOW, as_bytes, is_any_of, number
 from queue_service.backends.sql.tables import items
 from queue_service.backends.sql.transaction import Transaction
@@ -29,11 +30,7 @@ _LARGEST = CLAIM_BYTES // claim.INLINE_BYTES
 
 _c = items.c
 _ZERO = literal_column("0", BigInteger)
-_IS_ORDINARY = and_(
-    *(column.is_(None) for column in (_c.token, _c.mark, _c.deadline)),
-    _c.suspect == _ZERO,
-    func.length(_c.data) <= literal_column(str(claim.INLINE_BYTES)),
-)
+_IS_ORDINARY = (claim.FLAGS == _ZERO) & (literal_column(str(claim.INLINE_BYTES)) >= claim.SIZE)
 _HEAD = claim.HEAD.where(
     func.coalesce(claim.PAUSED_UNTIL, _ZERO) <= NOW,
     claim.ANY_TURN.is_(None),
@@ -71,7 +68,8 @@ def attempt(tx: Transaction, request: ClaimRequest) -> ClaimResult | None:
     """Return None if it has leased nothing. The request must be possible."""
     result = ClaimResult(token=request.token, lease_time=request.lease_for(b""))
     length = micros(result.lease_time)
-    head = {"name": request.queue, "limit": request.limit, "length": length}
+    # With this `now`, any deadline sets a flag.
+    head = {"name": request.queue, "limit": request.limit, "length": length, "now": FOREVER}
     lease = {"holder": result.token, "isolated": 0, "attempt": int(request.by_hand)}
     if tx.dialect.updates_return_rows:
         rows = sorted(tx.rows(_LOCK_AND_LEASE, **head, **lease), key=_CLAIM_ORDER)
@@ -87,8 +85,7 @@ def attempt(tx: Transaction, request: ClaimRequest) -> ClaimResult | None:
     ]
     result.expire, result.more = rows[0][5], len(rows) == request.limit
     result.resume_point = claim.after_scan(monotonic() - result.asked_at)
-    if request.starts_turn and result.more:
-        queues.mark_served(tx, request.queue, result.expire - length)
+    claim.note_claim(tx, request, result, result.expire - length)
     return result
 
 

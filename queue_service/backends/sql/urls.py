@@ -9,7 +9,7 @@ from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 from queue_service.backends.memory import MemoryFolder
 from queue_service.backends.sql.dialects.base import Dialect
 from queue_service.backends.sql.dialects.mysql import MySQL
-from queue_service.backends.sql.dialects.postgresql import PostgreSQL
+from queue_service.backends.sql.dialects.postgresql.dialect import PostgreSQL
 from queue_service.backends.sql.dialects.sqlite.dialect import SQLite
 from queue_service.backends.sql.dialects.sqlite.location import IN_MEMORY
 from queue_service.backends.sql.engines import customisations

@@ -6,8 +6,8 @@ import pytest
 from sqlalchemy import create_engine, event, make_url, text
 
 from queue_service import QueueService
-from queue_service.backends.sql.dialects import postgresql
 from queue_service.backends.sql.dialects.connection import OwnConnection
+from queue_service.backends.sql.dialects.postgresql import connection as postgresql
 from queue_service.runner import claim_sizes, slot_claim, slots
 from tests.support.waiting import wait_until
 
