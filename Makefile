@@ -18,7 +18,7 @@ demo: .venv/has-core
 
 # Four at once even on two cores, because many tests only wait on a process.
 test: .venv/has-test .venv/has-django6-test
-	$(BIN)/python -m pytest -n 4 $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check

@@ -26,7 +26,7 @@ suite() { # name, Python version, resolution, options for pytest
         --output-file "$venv/versions.txt"
     "${uv[@]}" pip install --python "$venv" -r "$venv/versions.txt" --group test --editable .
     echo "== $1: $("$venv/bin/python" -V), $(grep -i '^sqlalchemy==' "$venv/versions.txt")"
-    "$venv/bin/pytest" -q -n 4 "${@:4}"
+    "$venv/bin/pytest" -q -n 4 --dist worksteal "${@:4}"
 }
 
 run() {

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 
 import psutil
 from sqlalchemy import NullPool, create_engine, make_url
@@ -24,6 +25,10 @@ DRIVERS = {
     "postgresql": ("psycopg", "psycopg2", "pg8000"),
     "mysql": ("pymysql", "mysqlconnector"),
 }
+_WITHOUT_SYNC = (
+    *("--innodb-flush-log-at-trx-commit=2", "--skip-log-bin"),
+    *("--loose-innodb-flush-method=nosync", "--loose-debug-no-sync"),
+)
 
 
 def with_driver(url, driver):
@@ -86,7 +91,8 @@ class Server:
             wait_until(lambda: not any(map(is_alive, children)))
 
     def execute(self, sql):
-        engine = create_engine(self.url(), poolclass=NullPool, isolation_level="AUTOCOMMIT")
+        options = {"isolation_level": "AUTOCOMMIT", "connect_args": self.connect_args}
+        engine = create_engine(self.url(), poolclass=NullPool, **options)
         with engine.connect() as connection:
             result = connection.exec_driver_sql(sql)
             return result.all() if result.returns_rows else None
@@ -124,6 +130,7 @@ class PostgreSQL(Server):
         "SELECT pid FROM pg_stat_activity WHERE datname = '{}' AND backend_type = 'client backend'"
     )
     end_session = "SELECT pg_terminate_backend({})"
+    connect_args = MappingProxyType({})
 
     @staticmethod
     def program():
@@ -152,6 +159,8 @@ class MySQL(Server):
     name = "mysql"
     list_sessions = "SELECT id FROM information_schema.processlist WHERE db = '{}'"
     end_session = "KILL {}"
+    # Otherwise PyMySQL reads the system's certificates for each connection.
+    connect_args = MappingProxyType({"ssl_disabled": True})
 
     @staticmethod
     def program():
@@ -173,7 +182,7 @@ class MySQL(Server):
             *(self.program(), *self._own_folders(), f"--port={self.port}"),
             *(f"--socket={self.folder / 'socket'}", "--bind-address=127.0.0.1"),
             *("--max-connections=300", "--loose-mysqlx=OFF"),
-            *([] if self.durable else ["--innodb-flush-log-at-trx-commit=2", "--skip-log-bin"]),
+            *([] if self.durable else _WITHOUT_SYNC),
         ]
 
     def _own_folders(self):
