@@ -261,7 +261,7 @@ class Outcome(msgspec.Struct, frozen=True, eq=False, gc=False):
 DONE = Outcome(Action.DONE)
 COMMITTED = Outcome(Action.COMMITTED)
 RELEASED = Outcome(Action.RELEASE)
-#: The item was claimed ahead, and is given back before its worker has seen it.
+#: The item is given back before its worker has seen it. Tell it from `RELEASED` with `is`.
 NOT_STARTED = Outcome(Action.RELEASE)
 LAPSED = Outcome(Action.LAPSE)
 LOST = Outcome(Action.LOST)

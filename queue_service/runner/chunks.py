@@ -1,6 +1,6 @@
 """Workers that take a list. To its slot a chunk is one item, with one call and one outcome.
 
-Before that outcome is recorded, `for_each_item` turns it into an outcome for each of the members.
+Before that outcome is recorded, `expand_chunks` turns it into an outcome for each of the members.
 """
 
 from collections.abc import Sequence
@@ -53,9 +53,9 @@ class ChunkExecutor(WorkerExecutor):
     def changes_at_commit(self, claim: SlotClaim, item: ClaimedItem, done: Outcome) -> list[Change]:
         pending = PendingWrites(self.queue, claim.token, [item], [done], [], 0)
         pending.reports = claim.reports() if self.queue.options.keep else {}
-        return Recording([self.for_each_item(pending)]).changes
+        return Recording([self.expand_chunks(pending)]).changes
 
-    def for_each_item(self, pending: PendingWrites) -> PendingWrites:
+    def expand_chunks(self, pending: PendingWrites) -> PendingWrites:
         ended = cast(list[Chunk], pending.items)
         outcomes = map(self._outcomes, ended, pending.outcomes)
         return replace(

@@ -142,7 +142,7 @@ class Dispatcher:
         self._items_left = inf if options.items_limit is None else options.items_limit
         self._last_served: _QueueState | None = None
         #: In a daemon, a queue with a budget keeps its slots for that long.
-        self._turn: _Preference | None = None
+        self._time_slice: _Preference | None = None
         #: The queue that has a suspect at its head, and until when that waits to run alone.
         self._suspect: _Preference | None = None
         self._is_isolating = False
@@ -175,7 +175,7 @@ class Dispatcher:
                 if limit:
                     grants.append(self._grant(queue, slots, limit))
                 free -= slots
-        # `most_slots` counts entries of the slot table. Each busy slot will need one more.
+        # Each follower takes an entry in the slot table. Keep one for each busy slot's next claim.
         grants = self._with_followers(grants, most_slots - self._busy.total(), now)
         return grants or self._plan_ahead(now, has_room)
 
@@ -248,7 +248,7 @@ class Dispatcher:
         if is_shared:
             queue.spent += duration
             if outcomes:  # A follower that never started keeps its place.
-                self._send_back(queue)
+                self._move_to_end_of_line(queue)
         else:
             self._is_isolating = False
             self._busy[queue.spec.pool] -= 1
@@ -283,7 +283,7 @@ class Dispatcher:
     def hold_back(self, names: Iterable[str], until: float) -> None:
         """Leave these queues' slots to the others until then. Infinity means for this run."""
         for queue in (self._queues[name] for name in names):
-            self._send_back(queue)
+            self._move_to_end_of_line(queue)
             queue.backoff_until = max(queue.backoff_until, until)
             if until == inf:
                 queue.spent = inf
@@ -358,8 +358,8 @@ class Dispatcher:
                 return [queue] if is_idle or has_waited else []
             if is_idle or not has_waited:
                 return []
-        if self._turn and now < self._turn.until:
-            queue = self._turn.queue
+        if self._time_slice and now < self._time_slice.until:
+            queue = self._time_slice.queue
             if queue.spec.pool is pool and self._is_ready(queue, now):
                 return [queue]
         return (q for q in self._serving_order[pool] if q.may_have_items and self._is_ready(q, now))
@@ -386,7 +386,7 @@ class Dispatcher:
         queue.busy_slots += slots
         self._busy[queue.spec.pool] += slots
         if queue.spec.pool is not Pool.HOOKS:
-            self._send_back(queue)
+            self._move_to_end_of_line(queue)
 
     def _share_slot(self, grants: list[Grant], results: list[ClaimResult], at: float) -> None:
         """Each queue pays a part of the time that claiming took, and later for its own items."""
@@ -405,11 +405,13 @@ class Dispatcher:
         queue.most_by_size = 1 if items[0].flags else int(CLAIM_BYTES / average)
         if queue.spec.pool is not Pool.HOOKS:
             self._last_served = queue
-        has_turn = self._turn and self._turn.queue is queue and at < self._turn.until
-        if self._options.forever and queue.spec.budget and not has_turn:
-            self._turn = _Preference(queue, at + queue.spec.budget)
+        has_slice = (
+            self._time_slice and self._time_slice.queue is queue and at < self._time_slice.until
+        )
+        if self._options.forever and queue.spec.budget and not has_slice:
+            self._time_slice = _Preference(queue, at + queue.spec.budget)
 
-    def _send_back(self, queue: _QueueState) -> None:
+    def _move_to_end_of_line(self, queue: _QueueState) -> None:
         line = self._serving_order[queue.spec.pool]
         line[queue] = line.pop(queue)
 

@@ -92,7 +92,7 @@ class Executor(ABC):
         """What a slot is given for these items. It makes one call for each."""
         return items
 
-    def for_each_item(self, pending: PendingWrites) -> PendingWrites:
+    def expand_chunks(self, pending: PendingWrites) -> PendingWrites:
         """Turn what became of those calls into what becomes of the items."""
         return pending
 
@@ -172,7 +172,7 @@ def _await_own_signal(claim: SlotClaim, error: Any) -> None:
 
 
 _DIED = int(Suspicion.DIED_ALONE)
-#: Those of a worker's call, and the items for which `around_item` hooks are held.
+#: A worker's positional and keyword arguments, and the items that `around_item` hooks get.
 Arguments = tuple[tuple[Any, ...], dict[str, Any], list[Item[Any]]]
 
 

@@ -203,7 +203,7 @@ class Runner:
         particular = [name for name in names if self._executors[name].item_id]
         self._dispatcher.found_items(queues.poller.poll([] if particular else names) + particular)
         self._dispatcher.order_by(
-            {n: t for s in self._queue_sets for n, t in s.poller.turns.items()}
+            {n: t for s in self._queue_sets for n, t in s.poller.last_served.items()}
         )
         if names:
             queues.outage.end(writing=False)
@@ -211,7 +211,7 @@ class Runner:
     def _record_and_claim(self, queues: QueueSet, grants: list[Grant]) -> None:
         began = monotonic()
         due = queues.due_writes(began, is_closing=self._slot_table.closed)
-        writes = [self._executors[each.queue.name].for_each_item(each) for each in due.values()]
+        writes = [self._executors[each.queue.name].expand_chunks(each) for each in due.values()]
         for name in self._orphans.keys() & queues.names.keys():
             writes += recover(self._executors[name], self._orphans[name])
         retried = queues.due_retries(began, writes)
@@ -237,21 +237,21 @@ class Runner:
             return
         queues.outage.end(writing=True)
         answers = {request.queue: result for request, result in zip(requests, results, strict=True)}
-        fresh = {g.queue: self._to_start(queues, g, answers.get(g.queue), began) for g in grants}
+        to_start = {g.queue: self._to_start(queues, g, answers.get(g.queue), began) for g in grants}
         followers = {g.queue: self._followers(queues, g, answers.get(g.queue)) for g in grants}
         queues.postpone(recording.postponed(recorded), began, were_retried=bool(retried))
         if writes or retried:
             self._note_written(queues, due, recording.renewals(recorded), began)
             self._count(writes, recording.report(recorded, self._executors))
             for each in self._queue_sets:
-                each.poller.poll_soon(busy=any(fresh.values()))
-        for name in filter(fresh.get, fresh):
+                each.poller.poll_soon(busy=any(to_start.values()))
+        for name in filter(to_start.get, to_start):
             if followers[name]:
-                slot = SlotWork((self._executors[name], fresh[name][0]), followers[name])
+                slot = SlotWork((self._executors[name], to_start[name][0]), followers[name])
                 queues.shared |= dict.fromkeys(slot.claims, slot)
                 self._slots.start_on_thread(slot)
             else:
-                self._slots.start(self._executors[name], fresh[name])
+                self._slots.start(self._executors[name], to_start[name])
 
     def _to_start(
         self, queues: QueueSet, grant: Grant, result: ClaimResult | None, began: float

@@ -24,8 +24,8 @@ class Poller:
         self.due_at = 0.0
         #: Whether something has happened since the last poll, so that a run must not end yet.
         self.is_stale = True
-        #: When each queue last had a turn, in this run or an earlier one.
-        self.turns: dict[str, int] = {}
+        #: When each queue was last served, in this run or an earlier one.
+        self.last_served: dict[str, int] = {}
 
     def poll_soon(self, *, busy: bool = False, wait: float = 0) -> None:
         self.is_stale, self._interval = True, SHORTEST_INTERVAL
@@ -39,7 +39,7 @@ class Poller:
         if names:
             reopen_at, self._reopen_at = self._reopen_at, 0  # An error leaves it at 0.
             if now >= reopen_at:
-                self.turns = self._backend.open_queues(self._names)
+                self.last_served = self._backend.open_queues(self._names)
                 reopen_at = now + _REOPEN_INTERVAL
             began = monotonic()
             waits, self._reopen_at = self._backend.poll(names), reopen_at

@@ -104,7 +104,7 @@ def recover(executor: Executor, orphans: Sequence[OrphanedClaim]) -> list[Pendin
         pending = PendingWrites(
             queue, token, items, [outcomes[item.id] for item in items], unstarted, duration
         )
-        writes.append(executor.for_each_item(pending))
+        writes.append(executor.expand_chunks(pending))
     return writes
 
 

@@ -147,7 +147,8 @@ class SQLBackend(Backend):
         kept = sum(len(change.ids) for change in changes if change.keep)
 
         def work(tx: Transaction) -> tuple[list[Recorded], list[ClaimResult]]:
-            recorded = finish.record(tx, changes, OnLock.SKIP if next(tries) else OnLock.FAIL)
+            on_lock = OnLock.SKIP if next(tries) else OnLock.WAIT_BRIEFLY
+            recorded = finish.record(tx, changes, on_lock)
             history.record(tx, changes, [each.applied for each in recorded])
             # Every runner locks the rows of queues in the same order, to avoid deadlocks.
             in_order = sorted(requests, key=lambda request: request.queue)

@@ -107,16 +107,16 @@ PAUSED_UNTIL = select(_q.paused_until).where(_q.name == bindparam("name")).scala
 # The bound stops PostgreSQL short of the dead index entries of all the leases that ended early.
 ANY_DUE = _NOT_READY.where(_c.expire <= NOW).limit(_ONE).correlate(None).scalar_subquery()
 _TURNS = select(_ONE).where(_t.queue == bindparam("name")).order_by(_t.precedence)
-ANY_TURN = _TURNS.limit(_ONE).scalar_subquery()
-_STATE = select(NOW, PAUSED_UNTIL, ANY_TURN, ANY_DUE)
-_STATE_WITHOUT_DUE = select(NOW, PAUSED_UNTIL, ANY_TURN, null())
+ANY_GROUP = _TURNS.limit(_ONE).scalar_subquery()
+_STATE = select(NOW, PAUSED_UNTIL, ANY_GROUP, ANY_DUE)
+_STATE_WITHOUT_DUE = select(NOW, PAUSED_UNTIL, ANY_GROUP, null())
 _DUE = _NOT_READY.with_only_columns(_c.position, _c.id, _c.group_hash, _c.precedence, _c.token)
 _DUE = _DUE.where(_c.expire <= number("now")).limit(_MOST_DUE).with_for_update(skip_locked=True)
 _UPDATE = update_by_id(items).where(among_ids(items))
 _MAKE_READY = _UPDATE.values(expire=func.coalesce(_c.group_hash, _ZERO))
 LEASE_VALUES = {
     "token": number("holder"),
-    "fresh": func.nullif(_c.fresh, _ONE),
+    "fresh": func.nullif(_c.fresh, _ONE),  # From now on, its key may be enqueued again.
     "slack": null(),
     "suspect": number("isolated"),
     "attempts": _c.attempts + number("attempt"),
@@ -146,7 +146,7 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
     cursor = cursor if result.asked_at < head_at else None
     if is_limited := request.limits != NO_LIMITS:
         queues.lock(tx, name)
-    [(now, paused_until, has_turns, due)] = tx.rows(
+    [(now, paused_until, has_groups, due)] = tx.rows(
         _STATE_WITHOUT_DUE if cursor else _STATE, name=name
     )
     if (paused_until or 0) > now:
@@ -159,13 +159,13 @@ def claim(tx: Transaction, request: ClaimRequest) -> ClaimResult:
         grouped = _make_ready(tx, request, now)
         if grouped == _MOST_DUE and request.limits.per_group:
             return ClaimResult(more=True)  # Those that are left would count as leases.
-        has_turns = has_turns or grouped > 0
+        has_groups = has_groups or grouped > 0
 
     limit, wait = limits.allowance(tx, request, now)
     if not limit:
-        has_items = wait and (has_turns or tx.rows(HEAD, name=name, limit=1, now=now))
+        has_items = wait and (has_groups or tx.rows(HEAD, name=name, limit=1, now=now))
         return ClaimResult(wait=wait if has_items else None)
-    if has_turns and not request.batch:
+    if has_groups and not request.batch:
         if not is_limited:
             queues.lock(tx, name)
         return _claim_by_turns(tx, request, limit, now)

@@ -83,7 +83,7 @@ class Database(Connector):
         )
         self.test_connection = current
         try:
-            if connection and connection.dialect.name in ("mysql", "mariadb"):
+            if connection and self.dialect.ddl_commits:
                 with closing(self):  # Making tables commits there, so another connection does it.
                     self.prepare()
             with (
@@ -188,7 +188,7 @@ class Database(Connector):
             self.ready = False
             if not self._run(self._is_current, Mode.READ, timeout):
                 self._require_auto_migrate()
-                if self.is_borrowed and self.dialect.locks_gaps:  # Another connection made them.
+                if self.is_borrowed and self.dialect.ddl_commits:  # Another connection made them.
                     raise SetupError(HIDDEN_TABLES)
                 self.migrate()
             self.ready = True

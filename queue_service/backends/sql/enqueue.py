@@ -29,14 +29,14 @@ def add_ready(
     tx: Transaction, queue: str, payload: bytes, priority: int = 0, *, notify: bool = True
 ) -> int:
     """The common case, in one statement: no key and no delay."""
-    numbered = tx.dialect.has_last_id
+    has_last_id = tx.dialect.has_last_id
     row = {"queue": queue, "precedence": -priority, "slack": _slack(tx, payload), "data": payload}
-    sql, values = tx.render(_ADD_READY if numbered else _ADD_READY_RETURNING, row)
-    # As a second statement, it could fail after the item was stored, and have that stored again.
+    sql, values = tx.render(_ADD_READY if has_last_id else _ADD_READY_RETURNING, row)
+    # A separate NOTIFY could fail after the insert had committed, and a retry would add a copy.
     if notify and (notification := tx.notification(queue)):
         sql += f", {notification}"
     result = tx.send(sql, values)
-    item_id: int = result.last_id if numbered and result.last_id else result.rows[0][0]
+    item_id: int = result.last_id if has_last_id and result.last_id else result.rows[0][0]
     return item_id
 
 

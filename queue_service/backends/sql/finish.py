@@ -64,7 +64,9 @@ class OnLock(Enum):
 
     WAIT = auto()
     SKIP = auto()  # Leave it out, and say so.
-    FAIL = auto()  # The same, but deleting many is quicker and may fail instead. Then try SKIP.
+    #: The same, except that PostgreSQL ends many items in a quicker way, which waits until the
+    #: transaction's short lock timeout. The caller then runs the transaction again with SKIP.
+    WAIT_BRIEFLY = auto()
 
 
 class Ending(NamedTuple):
@@ -191,7 +193,7 @@ def record(tx: Transaction, changes: Sequence[Change], on_lock: OnLock) -> list[
     """Make the changes. Most items are done, and one statement ends them. The rest are locked."""
     # A report must be stored before its item is kept, so the quick way is then left out.
     has_reports = any(change.keep and change.outcome.action is Action.REPORT for change in changes)
-    counts = [_end_without_locking(tx, change, on_lock, has_reports) for change in changes]
+    counts = [_end_done_directly(tx, change, on_lock, has_reports) for change in changes]
     left: dict[int, list[int]] = defaultdict(list)
     for change, count in zip(changes, counts, strict=True):
         if count < len(change.ids) and change.outcome.action is not Action.LOST:
@@ -227,9 +229,7 @@ def clear_attempts(tx: Transaction, token: int, item_id: int) -> bool:
     return bool(tx.change(_CLEAR_ATTEMPTS, holder=token, ids=[item_id]))
 
 
-def _end_without_locking(
-    tx: Transaction, change: Change, on_lock: OnLock, has_reports: bool
-) -> int:
+def _end_done_directly(tx: Transaction, change: Change, on_lock: OnLock, has_reports: bool) -> int:
     """End the items that are done, unless they are marked or repeat. Return how many."""
     action, ids, token = change.outcome.action, change.ids, change.token
     if action is Action.COMMITTED or change.outcome.is_stored:
@@ -250,8 +250,8 @@ def _delete_unmarked(tx: Transaction, ids: list[int], token: int, on_lock: OnLoc
     dialect, values = tx.dialect, {"ids": ids, "holder": token}
     if on_lock is OnLock.WAIT or dialect.single_writer:
         return tx.change(_DELETE_UNMARKED, **values)
-    if dialect.has_writable_cte:  # Waiting is quicker, and a runner's transaction soon gives up.
-        may_wait = on_lock is OnLock.FAIL and len(ids) > 1
+    if dialect.has_writable_cte:  # Only then can a DELETE skip locked rows, through a subquery.
+        may_wait = on_lock is OnLock.WAIT_BRIEFLY and len(ids) > 1
         return tx.change(_DELETE_UNMARKED if may_wait else _DELETE_UNLOCKED, **values)
     sql, parameters = tx.render(_DELETE_UNMARKED, values)
     deleted = dialect.change_at_once(sql, lambda sql: tx.send(sql, parameters).changed)
@@ -293,10 +293,12 @@ def _apply(
     if action in (Action.RENEW, Action.LAPSE):
         if not by_runner:
             limits.note_lease(tx, queue, delay)
-        # The renewer, which is another process, gives no duration.
-        renewal = _RENEW_AS_RUNNER if change.duration else _RENEW
-        runner = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace")
-        tx.run(renewal, ids=[row.id for row in held], delay=delay, slack=runner)
+        ids = [row.id for row in held]
+        if change.duration:  # The renewer, which is another process, gives none.
+            runner = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace")
+            tx.run(_RENEW_AS_RUNNER, ids=ids, delay=delay, slack=runner)
+        else:
+            tx.run(_RENEW, ids=ids, delay=delay)
         return []
     if action is Action.SUSPEND and delay:
         queues.suspend(tx, queue, delay)
@@ -319,7 +321,7 @@ def _apply(
     if change.ordered and outcome is not NOT_STARTED:
         staying = {*by_state.get("waiting", ()), *by_state.get("failed", ())}
         groups.set_heads(tx, queue, {r.id: r.group for r in held if r.group and r.id in staying})
-    if ids := by_state.pop("waiting", None):
+    if ids := by_state.pop("waiting", []):
         halve = action in (Action.RETRY, Action.SPLIT)
         values = {"ids": ids, "delay": delay, "isolate": int(outcome.isolate), "halve": int(halve)}
         if action is Action.REQUEUE:

@@ -33,7 +33,7 @@ _ZERO = literal_column("0", BigInteger)
 _IS_ORDINARY = (claim.FLAGS == _ZERO) & (literal_column(str(claim.INLINE_BYTES)) >= claim.SIZE)
 _HEAD = claim.HEAD.where(
     func.coalesce(claim.PAUSED_UNTIL, _ZERO) <= NOW,
-    claim.ANY_TURN.is_(None),
+    claim.ANY_GROUP.is_(None),
     claim.ANY_DUE.is_(None),
 )
 _UNTIL = NOW + number("length")
@@ -51,7 +51,7 @@ _LOCK_AND_LEASE = (
     .returning(_c.id, as_bytes(_c.data), _c.attempts - number("attempt"), _c.created, _c.item_key)
     .returning(_c.expire, _c.precedence, _c.position)
 )
-_CLAIM_ORDER = itemgetter(6, 7, 0)
+_CLAIM_ORDER = itemgetter(6, 7, 0)  # These are the precedence, the position and the id.
 
 
 def is_possible(request: ClaimRequest) -> bool:
@@ -68,7 +68,7 @@ def attempt(tx: Transaction, request: ClaimRequest) -> ClaimResult | None:
     """Return None if it has leased nothing. The request must be possible."""
     result = ClaimResult(token=request.token, lease_time=request.lease_for(b""))
     length = micros(result.lease_time)
-    # With this `now`, any deadline sets a flag.
+    # With this `now`, an item with any deadline looks expired, and so is left to `claim.py`.
     head = {"name": request.queue, "limit": request.limit, "length": length, "now": FOREVER}
     lease = {"holder": result.token, "isolated": 0, "attempt": int(request.by_hand)}
     if tx.dialect.updates_return_rows:

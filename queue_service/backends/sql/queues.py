@@ -32,14 +32,14 @@ _FIRST_EXPIRY = (
     .limit(literal_column("1"))
     .scalar_subquery()
 )
-_ANY_TURN = (
+_ANY_GROUP = (
     select(literal_column("0"))
     .where(group_turns.c.queue == _c.name)
     .order_by(group_turns.c.precedence)
     .limit(literal_column("1"))
     .scalar_subquery()
 )
-_READY_AT = func.coalesce(_ANY_TURN, _FIRST_EXPIRY)
+_READY_AT = func.coalesce(_ANY_GROUP, _FIRST_EXPIRY)
 _POLL = select(_c.name, _READY_AT - NOW, _c.paused_until - NOW).where(among(_c.name, "names"))
 _FORGET_STARTS = delete(starts).where(starts.c.queue == bindparam("queue"))
 

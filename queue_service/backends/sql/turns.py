@@ -117,6 +117,12 @@ class Turns:
     _has_unread: bool = False
     #: Items of a later precedence must wait for a turn that this claim has corrected.
     _last_precedence: float = inf
+    #: How many more items the claim can take, and how many of them one slot gets.
+    _room: int = 0
+    _share: int = 0
+    #: How many leases each group has, and whether items without a group are ready.
+    _leases: Counter[int] = field(default_factory=Counter)
+    _has_ungrouped: bool = False
 
     def next_items(self, limit: int) -> list[ClaimedItem]:
         """Lock up to `limit` items, in the order in which they are to run."""

@@ -35,6 +35,8 @@ class Dialect(ABC):
     single_writer: ClassVar[bool] = False
     #: Whether checking a unique index can lock the entries around it.
     locks_gaps: ClassVar[bool] = False
+    #: Whether changing the schema commits the open transaction.
+    ddl_commits: ClassVar[bool] = False
     #: Whether one statement can lock, delete and insert rows, through subqueries.
     has_writable_cte: ClassVar[bool] = False
     #: Whether it has UPDATE with RETURNING.

@@ -59,7 +59,7 @@ _RECENT_WORKERS = 3
 
 class MySQL(Dialect):
     default_driver = "mysql+pymysql"
-    locks_gaps = True
+    locks_gaps = ddl_commits = True
     poll_interval = 0.1
     identity = "SELECT DATABASE(), @@hostname, @@port, @@datadir"
     has_schema = (
