@@ -242,7 +242,10 @@ class Runner:
         queues.postpone(recording.postponed(recorded), began, were_retried=bool(retried))
         if writes or retried:
             self._note_written(queues, due, recording.renewals(recorded), began)
-            self._count(writes, recording.report(recorded, self._executors))
+            report = self._count(writes, recording.report(recorded, self._executors))
+            # The supervisor takes a report as a sign of progress, which giving items back is not.
+            if any(each.items or each.running for each in writes + retried):
+                self._send(report)
             for each in self._queue_sets:
                 each.poller.poll_soon(busy=any(to_start.values()))
         for name in filter(to_start.get, to_start):
@@ -340,14 +343,14 @@ class Runner:
             if pending.is_final:
                 queues.forget(claim)
 
-    def _count(self, writes: list[PendingWrites], report: Report) -> None:
+    def _count(self, writes: list[PendingWrites], report: Report) -> Report:
         for pending in writes:
             self._orphans.pop(name := pending.queue.name, None)
             started = len(pending.items) - pending.outcomes.count(NOT_STARTED)
             started *= self._executors[name].spec.counted
             report.add(Report(started=started, spent={name: self._dispatcher.spent(name)}))
         self._report.add(report)
-        self._send(report)
+        return report
 
     @contextmanager
     def _handling_outage(self, queues: QueueSet, *, writing: bool) -> Iterator[None]:

@@ -59,33 +59,45 @@ def test_an_item_that_kills_its_process_fails_and_its_neighbours_finish(site, qu
     assert set(map(int, site.notes())) == set(range(600)) - {300}
 
 
+DIES_AFTER_CLAIMING = """
+    for name in "abcdef":
+        service.worker(name, max_attempts=1, lease_time=3600)(lambda n: note(n))
+
+    backend, claims = type(service.backend), []
+    record_and_claim = backend.record_and_claim
+
+    def die_after_committing(*arguments):
+        recorded, results = record_and_claim(*arguments)
+        claims.extend(result for result in results if result.items)
+        if {condition}:
+            (HERE / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return recorded, results
+
+    backend.record_and_claim = die_after_committing
+"""
+
+
 @pytest.mark.parametrize("claims_before", [0, 1])
 def test_items_whose_claim_was_committed_just_before_a_crash_run_in_the_same_run(
     site, service, claims_before
 ):
     """The second claim is for several queues at once."""
-    site.write(f"""
-        for name in "abcdef":
-            service.worker(name, max_attempts=1, lease_time=3600)(lambda n: note(n))
-
-        backend, claims = type(service.backend), []
-        record_and_claim = backend.record_and_claim
-
-        def die_after_committing(*arguments):
-            recorded, results = record_and_claim(*arguments)
-            claims.extend(result for result in results if result.items)
-            if len(claims) > {claims_before} and not (HERE / "died").exists():
-                (HERE / "died").touch()
-                os.kill(os.getpid(), signal.SIGKILL)
-            return recorded, results
-
-        backend.record_and_claim = die_after_committing
-    """)
+    once = f"len(claims) > {claims_before} and not (HERE / 'died').exists()"
+    site.write(DIES_AFTER_CLAIMING.format(condition=once))
     for n in range(18):
         service.queue("abcdef"[n % 6]).create_item(n)
     done = site.run("queue-cron")
     assert (site.folder / "died").exists()
     assert (done.returncode, sorted(map(int, site.notes()))) == (0, list(range(18)))
+
+
+@pytest.mark.only("sqlite")
+def test_a_run_whose_process_dies_after_every_claim_gives_up(site, service):
+    site.write(DIES_AFTER_CLAIMING.format(condition="claims"))
+    service.queue("a").create_item(1)
+    done = site.run("queue-cron")
+    assert (done.returncode, "keeps ending between items" in done.stderr) == (2, True)
 
 
 def test_an_item_that_kills_the_whole_command_is_set_aside_too(site, queue):
