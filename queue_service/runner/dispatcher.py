@@ -233,6 +233,8 @@ class Dispatcher:
             self._take_slots(queue, len(shares), began)
             self._serve(queue, items, began)
             self._is_isolating = result.isolated
+        if items:
+            self._start_time_slice(queue, began)
         if result.wait is not None:
             self._back_off(queue, result.wait, result.asked_at)
         elif queue.suspended and result.paused_for is not None and result.paused_for < 1:
@@ -249,6 +251,8 @@ class Dispatcher:
             queue.spent += duration
             if outcomes:  # A follower that never started keeps its place.
                 self._move_to_end_of_line(queue)
+            else:
+                queue.may_have_items = True
         else:
             self._is_isolating = False
             self._busy[queue.spec.pool] -= 1
@@ -405,9 +409,10 @@ class Dispatcher:
         queue.most_by_size = 1 if items[0].flags else int(CLAIM_BYTES / average)
         if queue.spec.pool is not Pool.HOOKS:
             self._last_served = queue
-        has_slice = (
-            self._time_slice and self._time_slice.queue is queue and at < self._time_slice.until
-        )
+
+    def _start_time_slice(self, queue: _QueueState, at: float) -> None:
+        current = self._time_slice
+        has_slice = current and current.queue is queue and at < current.until
         if self._options.forever and queue.spec.budget and not has_slice:
             self._time_slice = _Preference(queue, at + queue.spec.budget)
 

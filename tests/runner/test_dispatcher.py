@@ -235,6 +235,18 @@ def test_a_follower_keeps_its_place_unless_it_has_run(outcomes, first):
     assert run.planned() == [first]
 
 
+def test_a_follower_that_never_started_waits_for_no_budget_of_one_behind_it():
+    run = Run(*sharing("a", "b", "c", code=1), *sharing("d", code=1, budget=3), forever=True)
+    run.serve(0.001)
+    item = ClaimedItem(9, b"", 0, 0, 0, None, 1)
+    followers = [ClaimResult([item], more=False), ClaimResult([item], more=True)]
+    run.claim(*run.plan(), 1, more=False, followers=followers)
+    for name, outcomes in ("b", [DONE]), ("c", []), ("d", []):
+        run.dispatcher.finished(name, outcomes, 0.001, is_shared=True)
+    run.dispatcher.free_shared_slot()
+    assert run.planned() == ["c"]
+
+
 @pytest.mark.parametrize(("slowest", "limit"), [(0.001, 17), (1, 1)])
 def test_after_many_workers_a_new_one_is_taken_to_be_as_slow_as_the_slowest(slowest, limit):
     run = Run(*sharing(*"abcdefghi"))
