@@ -158,7 +158,7 @@ class ClaimRequest(msgspec.Struct):
     #: Requests for other queues, whose items may run on the same slot if these are too few for it.
     #: A backend is free to ignore them.
     followers: Sequence["ClaimRequest"] = ()
-    #: The lease's token, unless the backend needs one of its own making.
+    #: The lease's token. The beanstalkd backend changes some of its bits.
     token: int = msgspec.field(default_factory=new_token)
 
     def lease_for(self, payload: bytes) -> float:

@@ -178,9 +178,9 @@ class Database(Connector):
 
     def running_label(self, connection: Any) -> int | None:
         """The label of the worker's transaction that a write with this `connection` would join."""
-        worker = self._running_worker()
-        joins = worker and (connection is None or worker.owns(_connection_of(connection)))
-        return worker.label if worker and joins else None
+        if connection is not None:
+            return _worker_label(_connection_of(connection))
+        return worker.label if (worker := self._running_worker()) else None
 
     def prepare(self, timeout: float = CALL_TIMEOUT) -> None:
         """Make sure of the schema: once, or each time if a test may have rolled it back."""
@@ -221,8 +221,7 @@ class Database(Connector):
             connection.begin()
         self.require_same(connection)
         # A worker's driver may be in autocommit mode, although we have begun a transaction in SQL.
-        is_workers = isinstance(connection.connection.dbapi_connection, ConnectionProxy)
-        if not (is_workers or self.dialect.can_join(connection)):
+        if not (_worker_label(connection) or self.dialect.can_join(connection)):
             return self.write(work)  # Under autocommit this is the same, and is all or nothing.
         sees_only_committed = self.dialect.join(connection)
         tx = self._joined(connection, self._schema)
@@ -281,6 +280,12 @@ def _lend(connection: Connection, dialect: Dialect) -> tuple[Any, bool]:
     if connection.dialect.name == "sqlite" and not raw.in_transaction:
         raw.execute("BEGIN")
     return raw, True
+
+
+def _worker_label(connection: Connection) -> int | None:
+    """If it was given to a worker, the label of that worker's transaction."""
+    raw: Any = connection.connection.dbapi_connection
+    return raw.worker_label if isinstance(raw, ConnectionProxy) else None
 
 
 def _connection_of(given: Any) -> Connection:

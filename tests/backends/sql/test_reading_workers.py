@@ -1,6 +1,7 @@
 """An item that only reads needs no commit of its own. Any other must still end with its writes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from sqlalchemy import text
@@ -22,7 +23,8 @@ ADD_ONE = {
 
 @pytest.fixture
 def service(driver_url):
-    with QueueService(driver_url) as service:
+    several_statements = "?client_flag=65536" if "pymysql" in driver_url else ""
+    with QueueService(driver_url + several_statements) as service:
         yield service
 
 
@@ -89,6 +91,83 @@ def test_a_row_that_is_locked_after_reads_stays_locked_until_the_item_ends(
     work.queue.create_items(range(2))
     assert service.run_queues().processed == 2
     assert (seen, can_lock()) == ([True, False] * 2, True)
+
+
+@pytest.mark.only("mysql")
+@pytest.mark.parametrize("call", ["share()", "`share`()", "share ()", "share/**/()"])
+def test_a_lock_that_a_function_takes_lasts_until_the_item_ends(service, engine, ledger, call):
+    with engine.begin() as connection:
+        connection.exec_driver_sql("INSERT INTO ledger VALUES (1)")
+        connection.exec_driver_sql(
+            "CREATE FUNCTION share() RETURNS INT READS SQL DATA"
+            " RETURN (SELECT n FROM ledger LOCK IN SHARE MODE)"
+        )
+    unlocked = []
+
+    @service.worker("q")
+    def work(_, connection):
+        connection.exec_driver_sql(f"SELECT {call} FROM (SELECT 1) AS one").all()
+        with engine.begin() as other:
+            unlocked.append(other.execute(text(f"{READ} FOR UPDATE SKIP LOCKED")).all())
+
+    work.queue.create_item(None)
+    assert (service.run_queues().processed, unlocked) == (1, [[]])
+
+
+@pytest.mark.only("mysql")
+def test_a_call_that_sends_several_statements_loses_no_result_and_no_write(service, engine, ledger):
+    with engine.begin() as connection:
+        connection.exec_driver_sql(ADD_ONE["mysql"])
+        connection.exec_driver_sql("CREATE VIEW adding AS SELECT add_one() AS n")
+    seen = []
+
+    @service.worker("q")
+    def work(way, connection):
+        with connection.connection.cursor() as cursor:
+            if way == "many":
+                cursor.executemany("SELECT n, %s FROM adding", ((n,) for n in range(3)))
+            else:
+                cursor.execute("SELECT 7; SELECT n FROM adding")
+                seen.extend(cursor.fetchall())
+                cursor.nextset()
+                seen.extend(cursor.fetchall())
+
+    work.queue.create_items(["many", "script"])
+    assert (service.run_queues().processed, seen, ledger()) == (2, [(7,), (1,)], [1] * 4)
+
+
+@pytest.mark.only("mysql")
+def test_a_worker_that_ignores_the_loss_of_its_connection_after_reads_fails(
+    service, server, url, ledger
+):
+    @service.worker("q", max_attempts=1)
+    def work(_, connection):
+        raw = connection.connection
+        with raw.cursor() as cursor:
+            cursor.execute(READ.text)
+            server.end_sessions(url)
+            with suppress(Exception):
+                cursor.execute("INSERT INTO ledger VALUES (1)")
+        raw.rollback()
+
+    work.queue.create_item(None)
+    assert service.run_queues().failed == 1
+    assert "ended early" in work.queue.failed_items()[0].errors[-1].text
+
+
+def test_a_worker_can_end_its_own_series_from_a_thread(service, advance):
+    calls = []
+
+    @service.worker("q")
+    def work(_, connection):
+        with ThreadPoolExecutor(1) as thread:
+            cancel = thread.submit(work.queue.cancel_item, key="k", connection=connection)
+            calls.append(cancel.result())
+
+    work.queue.create_item(None, key="k", repeat="@daily")
+    advance(86400)
+    assert service.run_queues(items_limit=3).processed == 1
+    assert (calls, work.queue.number_of_items()) == ([1], 0)
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -173,8 +173,8 @@ class OwnConnection:
     def adopt_cursor(self, cursor: Any) -> None:
         """Set up a cursor that the worker has just made."""
 
-    def resolve(self, error: Exception) -> bool:
-        """If we were the cause of this error, remove that, so that the call can be made again."""
+    def leave_read_only(self, error: Exception) -> bool:
+        """If our read-only mode caused this error, leave it and return True, to repeat the call."""
         return False
 
     def ends_transaction(self, error: Exception) -> bool:

@@ -51,10 +51,15 @@ _ASSIGNMENT = re.compile(r"\s*(?:session\s+|@@session\.|@@)?(@?\w+)\s*:?=[^(]*")
 _CANNOT_RESTORE = re.compile(r"(?!@).*(timestamp|_id|identity|seed|gtid|character_set)")
 #: These statements run others, which we do not see.
 _RUNS_OTHERS = ("call", "execute", "begin", "if")
-#: A query may do more than read if it locks rows, stores its result or calls a function.
-_MAY_DO_MORE = re.compile(r"\b(for\s+(update|share)|lock\s+in|into)\b|\w(?<!\bcount)\(")
-#: A worker starts in read-only mode if one of so many workers before it only read.
-_RECENT_WORKERS = 3
+#: A bracket after one of these calls no function of the app's.
+_HARMLESS_BRACKETS = re.compile(
+    r"(\b(count|select|from|join|on|where|and|or|not|in|exists)|[%=,])\s*\(+"
+)
+#: Otherwise, a query may lock rows, set variables, call a function, or hide that in a comment.
+_MAY_DO_MORE = re.compile(r"\b(for\s+(update|share)|lock\s+in|into)\b|[(;@#]|/\*|--")
+_LONGEST_PLAIN_QUERY = 8192
+#: An item starts in read-only mode if one of the last so many on its connection only read.
+_RECENT_ITEMS = 3
 
 
 class MySQL(Dialect):
@@ -154,8 +159,10 @@ class _Connection(OwnConnection):
     """
 
     replaces_savepoints = True
-    #: Whether the worker has sent only plain queries, and how many workers ago one last ended so.
-    _seems_read_only, _since_read_only = False, 0
+    #: Whether the current worker has sent only plain queries so far.
+    _seems_read_only = False
+    #: How many items have begun since the last one that sent only such queries.
+    _since_read_only = 0
     #: The settings under which the current worker may write.
     _for_writing = ""
 
@@ -225,10 +232,10 @@ class _Connection(OwnConnection):
         busy = min(ceil(timeout * self._units), self._their_limit or inf)
         idle = ceil(timeout) + ABANDONED_AFTER
         limits = f"SET wait_timeout = {idle}, {self._limit} = {busy}"
-        # With BEGIN instead, the writes that follow DDL would commit by themselves.
+        # With BEGIN in the place of `autocommit = 0`, writes after DDL would commit by themselves.
         self._for_writing = f"{limits}, autocommit = 0, {self._read_only} = {self._their_read_only}"
         for_reading = f"{limits}, autocommit = 1, {self._read_only} = 1"
-        self._set(for_reading if self._since_read_only < _RECENT_WORKERS else self._for_writing)
+        self._set(for_reading if self._since_read_only < _RECENT_ITEMS else self._for_writing)
         if label != self._label:
             lock = _label_lock(label, "CONNECTION_ID()")
             self.execute(f"DO RELEASE_ALL_LOCKS(), GET_LOCK({lock}, 0)")
@@ -245,13 +252,13 @@ class _Connection(OwnConnection):
     def check_call(self, method: str, sql: str, may_commit_early: bool) -> None:
         if method in _METHODS_THAT_END:
             raise UsageError(NO_TRANSACTION_CONTROL)
-        if not (sql or method.startswith(("cursor", "fetch"))):
-            self._allow_writes()
+        if self._seems_read_only and not method.startswith(("cursor", "fetch")):
+            is_query = method == "execute" and len(sql) <= _LONGEST_PLAIN_QUERY
+            if not (is_query and _is_plain_query(sql)):
+                self._allow_writes()
         if not (sql or method.startswith(_METHODS_THAT_SET)):
             return
         for statement, is_unusual in statements.split(sql, statements.MYSQL):
-            if self._seems_read_only and (is_unusual or not _is_plain_query(statement)):
-                self._allow_writes()
             if not _COMMITS_FIRST.match(statement):
                 self._holds_writes |= statement.startswith(_WRITES)
             elif self._holds_writes and not may_commit_early:
@@ -261,6 +268,7 @@ class _Connection(OwnConnection):
                 )
             if not is_unusual:
                 continue
+            self._allow_writes()
             if _ENDS_TRANSACTION.match(statement):
                 raise UsageError(NO_TRANSACTION_CONTROL)
             if statement.startswith("use"):
@@ -271,10 +279,10 @@ class _Connection(OwnConnection):
                 self._endings = self._endings or self._count_endings()
 
     def adopt_cursor(self, cursor: Any) -> None:
-        if type(cursor) is not type(self.cursor):  # It may leave rows unread until a COMMIT.
+        if type(cursor) is not type(self.cursor):  # It may stream rows, which need a COMMIT.
             self._allow_writes()
 
-    def resolve(self, error: Exception) -> bool:
+    def leave_read_only(self, error: Exception) -> bool:
         is_hidden_write = self._is_read_only and _code(error) == _IS_READ_ONLY
         if is_hidden_write:
             self._allow_writes()
@@ -356,8 +364,9 @@ class _Connection(OwnConnection):
 
 
 @lru_cache(maxsize=512)
-def _is_plain_query(statement: str) -> bool:
-    return statement.startswith("select") and not _MAY_DO_MORE.search(statement)
+def _is_plain_query(sql: str) -> bool:
+    sql = sql.lower().lstrip()
+    return sql.startswith("select") and not _MAY_DO_MORE.search(_HARMLESS_BRACKETS.sub(" ", sql))
 
 
 def _counts_matched_rows(raw: Any) -> bool:

@@ -8,6 +8,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -131,15 +132,8 @@ class GuardedTransaction:
             self._raise_if_failed()
             sql = _text(args[0], own.raw) if args and method.startswith(_SENDS_SQL) else ""
             try:
-                own.check_call(method, sql, self._may_commit_early)
-            except UsageError as error:
-                self._fail(str(error))
-                raise
-            try:
-                result = getattr(target, method)(*args, **kw)
+                result = self._call(own, partial(getattr(target, method), *args, **kw), method, sql)
             except self.connector.driver_error as error:
-                if own.resolve(error):
-                    return self.call(own, target, method, *args, **kw)
                 self._note(own, error)
                 raise
             if sql.startswith(_WRITES) and getattr(target, "rowcount", 0) > 0:
@@ -165,6 +159,19 @@ class GuardedTransaction:
             self._fail(error)
             raise
         self._conflict = None
+
+    def _call(self, own: OwnConnection, call: Callable[[], T], method: str, sql: str) -> T:
+        try:
+            own.check_call(method, sql, self._may_commit_early)
+        except UsageError as error:
+            self._fail(str(error))
+            raise
+        try:
+            return call()
+        except self.connector.driver_error as error:
+            if not own.leave_read_only(error):
+                raise
+        return call()
 
     def _set_savepoint(self) -> None:
         own = self.use()

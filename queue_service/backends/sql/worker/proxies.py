@@ -17,6 +17,10 @@ class ConnectionProxy:
     def __init__(self, guard: GuardedTransaction, commit: Callable[[], None]) -> None:
         self._guard, self.commit, self.rollback = guard, commit, guard.rollback
 
+    @property
+    def worker_label(self) -> int:
+        return self._guard.label
+
     def close(self) -> None:
         """Only we close the real one."""
 
