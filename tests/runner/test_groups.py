@@ -7,6 +7,7 @@ from sqlalchemy import text
 
 from queue_service import Fail, QueueService, Requeue, UsageError, operations
 from queue_service.backends.records import DONE, Change, ClaimRequest, Limits
+from queue_service.runner.claim_sizes import LARGEST_CLAIM
 from tests.support.waiting import wait_until
 
 ORDERED = Limits(per_group=1, ordered=True)
@@ -62,7 +63,8 @@ def test_a_new_group_starts_within_one_claim_behind_a_deep_one(service):
 
     work.queue.create_items((f"a{n}" for n in range(12_000)), group=first_letter)
     assert service.run_queues(time_limit=100).processed == 12_001
-    assert seen.index("b0") < 4100
+    # The claim that was running ends first, and the new group has its turn in the next.
+    assert seen.index("b0") <= 2000 + 2 * LARGEST_CLAIM
 
 
 def test_priority_holds_among_groups_and_within_one_that_is_not_ordered(queue):

@@ -94,12 +94,12 @@ def test_a_row_that_is_locked_after_reads_stays_locked_until_the_item_ends(
 
 
 @pytest.mark.only("mysql")
-@pytest.mark.parametrize("call", ["share()", "`share`()", "share ()", "share/**/()"])
+@pytest.mark.parametrize("call", ["lock_it()", "`lock_it`()", "lock_it ()", "lock_it/**/()"])
 def test_a_lock_that_a_function_takes_lasts_until_the_item_ends(service, engine, ledger, call):
     with engine.begin() as connection:
         connection.exec_driver_sql("INSERT INTO ledger VALUES (1)")
         connection.exec_driver_sql(
-            "CREATE FUNCTION share() RETURNS INT READS SQL DATA"
+            "CREATE FUNCTION lock_it() RETURNS INT READS SQL DATA"
             " RETURN (SELECT n FROM ledger LOCK IN SHARE MODE)"
         )
     unlocked = []
