@@ -53,7 +53,7 @@ def _spelled(element: _Spelled[Any], compiler: Any, **options: Any) -> str:
 
 
 class _Clock(_Spelled[int]):
-    type = BigInteger()
+    type, inherit_cache = BigInteger(), True
     sqlite = "(CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER) * 1000)"
     postgresql = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)"
     mysql = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
@@ -124,13 +124,13 @@ class tiebreak(_Spelled[int]):
     vacuumed to be empty, may look ids up by reading the whole of that index.
     """
 
-    type, postgresql = BigInteger(), "({} + 0)"
+    type, inherit_cache, postgresql = BigInteger(), True, "({} + 0)"
 
 
 class as_bytes(_Spelled[bytes]):
     """A column's bytes. SQLite lets text into any column, and its driver chokes on bad text."""
 
-    type, sqlite = LargeBinary(), "CAST({} AS BLOB)"
+    type, inherit_cache, sqlite = LargeBinary(), True, "CAST({} AS BLOB)"
 
 
 class ascii_text(FunctionElement[str]):
