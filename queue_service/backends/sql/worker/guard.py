@@ -8,7 +8,6 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -27,6 +26,8 @@ _WRITES = ("INSERT", "UPDATE", "DELETE", "insert", "update", "delete")
 _SENDS_SQL = ("execute", "query", "cmd_query", "stream", "run")
 #: `abort` waits so many seconds for the server to end the session, which goes on in a thread.
 _TERMINATE_WAIT = 1.0
+#: Each of the user's calls looks at our process id, which would otherwise take a system call.
+_process = os.getpid()
 
 
 class GuardedTransaction:
@@ -37,7 +38,7 @@ class GuardedTransaction:
         self._timeout, self.label = timeout, label or secrets.randbits(63)
         #: The server knows it by this label, which the other items of its claim may share.
         self._session_label, self._is_followed = self.label, False
-        self._process = os.getpid()
+        self._process = _process
         self._own: OwnConnection | None = None
         self.ended = False
         #: It is set if the database could not even begin, which is no fault of the user's code.
@@ -58,7 +59,7 @@ class GuardedTransaction:
     @property
     def is_inherited(self) -> bool:
         """A worker's fork inherits this object, but must not write on its connection."""
-        return os.getpid() != self._process
+        return self._process != _process
 
     @property
     def is_open(self) -> bool:
@@ -111,7 +112,7 @@ class GuardedTransaction:
 
     def use(self) -> OwnConnection:
         """Begin if need be, and return the connection if the transaction is still sound."""
-        if not self.is_open:
+        if self.ended or self._process != _process:
             raise UsageError(NOT_YOURS)
         self._raise_if_failed()
         if (own := self._own) is None:
@@ -130,14 +131,25 @@ class GuardedTransaction:
             raise UsageError("This cursor was made before a rollback. Make a new one.")
         with own.call_lock:
             self._raise_if_failed()
-            sql = _text(args[0], own.raw) if args and method.startswith(_SENDS_SQL) else ""
+            sql = args[0] if args and method.startswith(_SENDS_SQL) else ""
+            sql = sql if type(sql) is str else _text(sql, own.raw)
             try:
-                result = self._call(own, partial(getattr(target, method), *args, **kw), method, sql)
+                own.check_call(method, sql, self._may_commit_early)
+            except UsageError as error:
+                self._fail(str(error))
+                raise
             except self.connector.driver_error as error:
                 self._note(own, error)
                 raise
-            if sql.startswith(_WRITES) and getattr(target, "rowcount", 0) > 0:
-                self._has_written = True
+            try:
+                result = getattr(target, method)(*args, **kw)
+            except self.connector.driver_error as error:
+                if own.leave_read_only(error):
+                    return self.call(own, target, method, *args, **kw)
+                self._note(own, error)
+                raise
+            if not self._has_written and sql.startswith(_WRITES):
+                self._has_written = getattr(target, "rowcount", 0) > 0
             return result
 
     def rollback(self) -> None:
@@ -159,19 +171,6 @@ class GuardedTransaction:
             self._fail(error)
             raise
         self._conflict = None
-
-    def _call(self, own: OwnConnection, call: Callable[[], T], method: str, sql: str) -> T:
-        try:
-            own.check_call(method, sql, self._may_commit_early)
-        except UsageError as error:
-            self._fail(str(error))
-            raise
-        try:
-            return call()
-        except self.connector.driver_error as error:
-            if not own.leave_read_only(error):
-                raise
-        return call()
 
     def _set_savepoint(self) -> None:
         own = self.use()
@@ -317,3 +316,11 @@ def _text(sql: Any, raw: Any) -> str:
     if isinstance(sql, bytes | bytearray):
         return sql.decode("latin-1")
     return sql if isinstance(sql, str) else ""
+
+
+def _note_fork() -> None:
+    global _process
+    _process = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)

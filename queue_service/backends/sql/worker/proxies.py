@@ -7,6 +7,7 @@ tests/backends/sql/test_ended_transactions.py uses.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self
 
 from queue_service.backends.sql.dialects.connection import OwnConnection
@@ -43,6 +44,11 @@ class ConnectionProxy:
 
 
 class CursorProxy:
+    # Every statement uses these and `execute`, which would be slow through `__getattr__`.
+    description, rowcount, lastrowid = (
+        property(attrgetter(f"_cursor.{name}")) for name in ("description", "rowcount", "lastrowid")
+    )
+
     def __init__(
         self, proxy: ConnectionProxy, guard: GuardedTransaction, own: OwnConnection, cursor: Any
     ) -> None:
@@ -66,6 +72,10 @@ class CursorProxy:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def execute(self, *arguments: Any, **options: Any) -> Any:
+        result = self._guard.call(self._own, self._cursor, "execute", *arguments, **options)
+        return self if result is self._cursor else result
 
     def close(self) -> None:
         if self._guard.is_using(self._own) and not self._guard.would_block:

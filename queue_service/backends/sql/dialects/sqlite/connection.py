@@ -35,6 +35,7 @@ _ALTERS_CONNECTION = re.compile(
     r"|pragma\b(?! (\w+\.)?(table_x?info|index_list|index_x?info|foreign_key_list)\())",
     re.IGNORECASE | re.DOTALL,
 )
+_ORDINARY = ("SELECT", "INSERT", "UPDATE", "DELETE")
 _HARMLESS_METHODS = ("cursor", "execute", "fetch", "getlimit")
 
 
@@ -180,10 +181,11 @@ class SQLiteConnection(OwnConnection):
         # A ROLLBACK needs no refusal, because the next call finds that the transaction is gone.
         if method == "executescript":
             raise UsageError("executescript would commit. Send one statement at a time.")
-        if _COMMITS.match(sql):
-            raise UsageError(NO_TRANSACTION_CONTROL)
-        if not method.startswith(_HARMLESS_METHODS) or _ALTERS_CONNECTION.match(sql):
-            self.is_tainted = True
+        self.is_tainted |= not method.startswith(_HARMLESS_METHODS)
+        if sql and not sql.startswith(_ORDINARY):
+            if _COMMITS.match(sql):
+                raise UsageError(NO_TRANSACTION_CONTROL)
+            self.is_tainted |= bool(_ALTERS_CONNECTION.match(sql))
 
     def adopt_cursor(self, cursor: Any) -> None:
         self._worker_cursors.add(cursor)
