@@ -12,12 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from queue_service.backends import greenlets
+from queue_service.backends import fork_count, greenlets
 from queue_service.errors import UsageError
 from queue_service.runner import event_loop
-
-#: How many forks lie between the first process and this one. It is cheaper to read than the pid.
-_fork_depth = 0
 
 
 class BodyNotRun(UsageError):
@@ -26,14 +23,14 @@ class BodyNotRun(UsageError):
 
 def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the function and return its result. If that is awaitable, run it on the event loop."""
-    depth = _fork_depth
+    depth = fork_count.depth
     try:
         result = function(*args, **kwargs) if kwargs else function(*args)
     except BaseException as error:
-        if depth != _fork_depth:
+        if depth != fork_count.depth:
             _exit_fork(error)
         raise
-    if depth != _fork_depth:
+    if depth != fork_count.depth:
         _exit_fork(None)
     if result is None:
         return None
@@ -42,16 +39,16 @@ def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 async def await_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the function and await its result, and then any awaitable that it returns in turn."""
-    depth = _fork_depth
+    depth = fork_count.depth
     try:
         result, awaited = function(*args, **kwargs), None
         while result is not awaited and inspect.isawaitable(result):
             awaited, result = result, await result
     except BaseException as error:
-        if depth != _fork_depth:
+        if depth != fork_count.depth:
             _exit_fork(error)
         raise
-    if depth != _fork_depth:
+    if depth != fork_count.depth:
         _exit_fork(None)
     return _refuse_generator(result)
 
@@ -96,11 +93,3 @@ def _exit_fork(error: BaseException | None) -> NoReturn:
         flush_output()
     finally:
         os._exit(code)
-
-
-def _count_fork() -> None:
-    global _fork_depth
-    _fork_depth += 1
-
-
-os.register_at_fork(after_in_child=_count_fork)

@@ -242,7 +242,8 @@ class Runner:
         queues.postpone(recording.postponed(recorded), began, were_retried=bool(retried))
         if writes or retried:
             self._note_written(queues, due, recording.renewals(recorded), began)
-            report = self._count(writes, recording.report(recorded, self._executors))
+            report = recording.report(recorded, self._executors)
+            self._count(writes, report)
             # The supervisor takes a report as a sign of progress, which giving items back is not.
             if any(each.items or each.running for each in writes + retried):
                 self._send(report)
@@ -343,14 +344,13 @@ class Runner:
             if pending.is_final:
                 queues.forget(claim)
 
-    def _count(self, writes: list[PendingWrites], report: Report) -> Report:
+    def _count(self, writes: list[PendingWrites], report: Report) -> None:
         for pending in writes:
             self._orphans.pop(name := pending.queue.name, None)
             started = len(pending.items) - pending.outcomes.count(NOT_STARTED)
             started *= self._executors[name].spec.counted
             report.add(Report(started=started, spent={name: self._dispatcher.spent(name)}))
         self._report.add(report)
-        return report
 
     @contextmanager
     def _handling_outage(self, queues: QueueSet, *, writing: bool) -> Iterator[None]:

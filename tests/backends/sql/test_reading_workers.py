@@ -8,7 +8,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from queue_service import QueueService
-from tests.support.servers import DRIVERS, with_driver
+from tests.support.servers import DRIVERS
 
 pytestmark = pytest.mark.only(*DRIVERS)
 
@@ -172,9 +172,9 @@ def test_a_worker_can_end_its_own_series_from_a_thread(service, advance):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_another_thread_or_service_that_is_given_the_connection_joins_its_transaction(
-    service, url, driver, ledger, fails
+    service, driver_url, ledger, fails
 ):
-    other_url = with_driver(url, driver).replace("127.0.0.1", "localhost")
+    other_url = driver_url.replace("127.0.0.1", "localhost")
     with QueueService(other_url) as other, ThreadPoolExecutor(1) as thread:
 
         @service.worker("q", max_attempts=1)

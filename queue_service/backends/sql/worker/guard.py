@@ -3,7 +3,6 @@
 If the transaction ends early, every later use raises, so that half of it is never committed.
 """
 
-import os
 import secrets
 import threading
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
 
+from queue_service.backends import fork_count
 from queue_service.backends.sql.connector import Connector, Work
 from queue_service.backends.sql.dialects.connection import OwnConnection
 from queue_service.backends.sql.errors import NO_TRANSACTION_CONTROL, ErrorKind, first_line
@@ -26,8 +26,6 @@ _WRITES = ("INSERT", "UPDATE", "DELETE", "insert", "update", "delete")
 _SENDS_SQL = ("execute", "query", "cmd_query", "stream", "run")
 #: `abort` waits so many seconds for the server to end the session, which goes on in a thread.
 _TERMINATE_WAIT = 1.0
-#: Each of the user's calls looks at our process id, which would otherwise take a system call.
-_process = os.getpid()
 
 
 class GuardedTransaction:
@@ -38,7 +36,7 @@ class GuardedTransaction:
         self._timeout, self.label = timeout, label or secrets.randbits(63)
         #: The server knows it by this label, which the other items of its claim may share.
         self._session_label, self._is_followed = self.label, False
-        self._process = _process
+        self._fork_depth = fork_count.depth
         self._own: OwnConnection | None = None
         self.ended = False
         #: It is set if the database could not even begin, which is no fault of the user's code.
@@ -59,7 +57,7 @@ class GuardedTransaction:
     @property
     def is_inherited(self) -> bool:
         """A worker's fork inherits this object, but must not write on its connection."""
-        return self._process != _process
+        return self._fork_depth != fork_count.depth
 
     @property
     def is_open(self) -> bool:
@@ -112,7 +110,7 @@ class GuardedTransaction:
 
     def use(self) -> OwnConnection:
         """Begin if need be, and return the connection if the transaction is still sound."""
-        if self.ended or self._process != _process:
+        if not self.is_open:
             raise UsageError(NOT_YOURS)
         self._raise_if_failed()
         if (own := self._own) is None:
@@ -131,8 +129,7 @@ class GuardedTransaction:
             raise UsageError("This cursor was made before a rollback. Make a new one.")
         with own.call_lock:
             self._raise_if_failed()
-            sql = args[0] if args and method.startswith(_SENDS_SQL) else ""
-            sql = sql if type(sql) is str else _text(sql, own.raw)
+            sql = _text(args[0], own.raw) if args and method.startswith(_SENDS_SQL) else ""
             try:
                 own.check_call(method, sql, self._may_commit_early)
             except UsageError as error:
@@ -311,16 +308,10 @@ class GuardedTransaction:
 
 
 def _text(sql: Any, raw: Any) -> str:
+    if type(sql) is str:
+        return sql
     if hasattr(sql, "as_string"):  # It was composed with psycopg's `sql` module.
         sql = sql.as_string(raw)
     if isinstance(sql, bytes | bytearray):
         return sql.decode("latin-1")
     return sql if isinstance(sql, str) else ""
-
-
-def _note_fork() -> None:
-    global _process
-    _process = os.getpid()
-
-
-os.register_at_fork(after_in_child=_note_fork)
