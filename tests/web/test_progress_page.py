@@ -88,7 +88,9 @@ def test_the_user_stays_to_read_downloads_the_failed_rows_and_uploads_them_again
     behavior = {"behavior": "allow", "downloadPath": str(tmp_path)}
     browser.execute_cdp_cmd("Browser.setDownloadBehavior", behavior)
     browser.find_element("link text", "Download the failed rows").click()
-    wait_until((saved := tmp_path / "failed-rows.csv").exists)
+    saved = tmp_path / "failed-rows.csv"
+    # Chromium reserves the name with an empty file, and then moves the whole download there.
+    wait_until(lambda: saved.exists() and saved.stat().st_size)
     assert saved.read_bytes().endswith(b";'+49 30\r\n")
     saved.write_bytes(saved.read_bytes().replace(long.encode(), b"b@example.org"))
     browser.get(root + progress_path(service, second := upload(saved)))
